@@ -1,0 +1,46 @@
+"""Fast, exactly resumable data loading for Chainer.
+
+The names in ``__all__`` are the public interface. This module is imported when Python starts, so
+it loads them, and with them NumPy and Chainer, only on first use.
+"""
+
+from chainer_ext.compat import _hook
+
+_hook.install()
+
+_FOLDERS = {
+    "AnyTrigger": "training",
+    "BatchedDataset": "datasets",
+    "BootstrapDataset": "datasets",
+    "BucketOrderSampler": "iterators",
+    "BufferShuffleOrderSampler": "iterators",
+    "EpochCounter": "training",
+    "EpochDataset": "datasets",
+    "ExponentialIntervalTrigger": "training",
+    "LoaderReport": "training",
+    "ShufflingEnabler": "training",
+    "ToggleableShufflingMultiprocessIterator": "iterators",
+    "ToggleableShufflingSerialIterator": "iterators",
+    "concat_examples": "batching",
+    "make_iterators": "iterators",
+    "unwrap_batch": "batching",
+}
+__all__ = list(_FOLDERS)
+
+TYPE_CHECKING = False  # Importing `typing` would cost more than the whole hook.
+if TYPE_CHECKING:
+    from chainer_ext.batching import *  # noqa: F403
+    from chainer_ext.datasets import *  # noqa: F403
+    from chainer_ext.iterators import *  # noqa: F403
+    from chainer_ext.training import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _FOLDERS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(__import__(f"{__name__}.{_FOLDERS[name]}", fromlist=[name]), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> "list[str]":
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,34 @@
+"""Compiles a Chainer module with its repairs applied, in memory.
+
+No file is edited and no bytecode is cached, so Chainer is as it was once the hook is off.
+"""
+
+from __future__ import annotations
+
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+
+from chainer_ext.compat import _shims
+from chainer_ext.compat._repairs import REPAIRS
+
+
+class RepairingLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.get_source(fullname) or ""
+        for old, new in REPAIRS[fullname]:
+            source = source.replace(old, new)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["_shims"] = _shims
+        super().exec_module(module)
+
+
+def has_repairs(name: str) -> bool:
+    return name in REPAIRS
+
+
+def repairing(spec: ModuleSpec) -> ModuleSpec:
+    if isinstance(spec.loader, SourceFileLoader):
+        spec.loader = RepairingLoader(spec.name, spec.loader.path)
+    return spec
