@@ -1,0 +1,61 @@
+"""Converters: from a batch to arrays on a device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+import numpy
+
+from chainer_ext.batching._batch import Batch, ConvertedBatch
+from chainer_ext.batching._devices import get_device, send
+from chainer_ext.batching._structure import is_plain
+
+
+def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
+    """Stacks a batch into arrays, with the results of ``chainer.dataset.concat_examples``.
+
+    An untouched batch from one of our iterators is not restacked row by row. If workers stacked
+    it, the arrays returned for the CPU share their memory with the batch's rows.
+
+    Args:
+        batch: A list of examples, or a batch from an iterator that has a ``converter``.
+        device: Where to send the arrays; None leaves them where they are.
+        padding: What fills the gaps between examples of unequal shape: one value, or a tuple or
+            dict of values. A batch that is converted already is left as it is.
+    """
+    device = get_device(device)
+    if isinstance(batch, ConvertedBatch):
+        return send(batch.arrays, device)
+    columns = batch.take_columns() if isinstance(batch, Batch) else None
+    if columns is None:
+        return send(chainer.dataset.concat_examples(batch, None, padding), device)
+
+    # Stacked rows have no gaps to pad. Python's numbers and strings are Chainer's to convert.
+    for i, fill in enumerate(batch.layout.spread(padding, len(columns))):
+        if isinstance(columns[i], list):
+            columns[i] = _concat_values(columns[i], fill)
+    return send(batch.layout.join(columns), device)
+
+
+def _concat_values(values: list[Any], padding: Any) -> Any:
+    array = numpy.asarray(values)
+    if is_plain(array.dtype):
+        return array
+    return chainer.dataset.concat_examples(values, None, padding)
+
+
+def unwrap_batch(batch: Any, device: Any = None) -> Any:
+    """The converter for datasets whose items are whole batches, iterated with ``batch_size=1``.
+
+    Returns the one item, with its arrays, however nested, on `device`.
+    """
+    device = get_device(device)
+    if isinstance(batch, ConvertedBatch):
+        return send(batch.arrays, device)
+    if len(batch) != 1:
+        raise ValueError(
+            f"unwrap_batch needs a batch of one item, not {len(batch)}: "
+            "give the iterator batch_size=1"
+        )
+    return send(batch[0], device)
