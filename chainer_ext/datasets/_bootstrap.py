@@ -1,0 +1,135 @@
+"""Very large batches, gathered on demand from resampled rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+from chainer_ext import _checks, _seeding
+from chainer_ext.datasets._batched import BatchedDataset
+from chainer_ext.datasets._epoch import EpochDataset
+from chainer_ext.datasets._source import Source
+
+
+class BootstrapDataset(EpochDataset):
+    """A view whose item i is ``(features, labels)`` of `virtual_batch_size` resampled rows.
+
+    An item depends on the seed, the epoch, i and the MPI rank alone. Iterate with
+    ``batch_size=1`` and ``unwrap_batch``.
+
+    Args:
+        features: An array, or a list, tuple or dict of arrays. Items keep this shape.
+        labels: Likewise.
+        n_virtual_batches: The length of the view.
+        virtual_batch_size: The rows in an item, a multiple of `real_batch_size`.
+        real_batch_size: The rows in a block.
+        validation_size: How many rows to hold out for `validation`.
+        seed: Fixes the held-out rows and every item.
+        scheme: ``"blocks"``: each epoch cuts the permuted rows into blocks, and each item draws
+            distinct ones. ``"partition"``: an epoch's items are disjoint. ``"replacement"``: rows
+            are drawn with replacement.
+        device: Where to move the arrays once, and gather. None leaves them where they are.
+
+    Attributes:
+        validation: The held-out rows in batches of `virtual_batch_size`, or None if there are none.
+    """
+
+    def __init__(
+        self,
+        features: Any,
+        labels: Any,
+        n_virtual_batches: int,
+        virtual_batch_size: int,
+        real_batch_size: int,
+        validation_size: int | None = 0,
+        seed: int | None = 12345,
+        *,
+        scheme: str = "blocks",
+        device: Any = None,
+    ) -> None:
+        self._count = _checks.whole("n_virtual_batches", n_virtual_batches)
+        self._size = _checks.whole("virtual_batch_size", virtual_batch_size)
+        self._block = _checks.whole("real_batch_size", real_batch_size)
+        self._scheme = _checks.one_of("scheme", scheme, ("blocks", "partition", "replacement"))
+        if self._size % self._block:
+            raise ValueError(
+                f"virtual_batch_size={self._size} must be a multiple of "
+                f"real_batch_size={self._block}"
+            )
+        self._source = source = Source(features, labels, validation_size, device)
+
+        needed, reason = {
+            "blocks": (self._size, f"virtual_batch_size={self._size}"),
+            "partition": (
+                self._count * self._size,
+                f"a partition into n_virtual_batches={self._count} of "
+                f"virtual_batch_size={self._size}",
+            ),
+            "replacement": (1, "drawing with replacement"),
+        }[self._scheme]
+        if source.length - source.validation_size < needed:
+            raise ValueError(
+                f"{source.length} rows less validation_size={source.validation_size} are too few "
+                f"to train on: {reason} needs {needed}"
+            )
+        super().__init__(seed=seed)
+        self.validation = Validation(source, self._size) if source.validation_size else None
+
+    # The source holds the seed, so the validation view follows when a snapshot changes it.
+    @property
+    def seed(self) -> int:
+        return self._source.seed
+
+    @seed.setter
+    def seed(self, value: int) -> None:
+        self._source.seed = value
+
+    def __len__(self) -> int:
+        return self._count
+
+    def get_example(self, index: int) -> Any:
+        return self._source[self.indices(index)]
+
+    def prepare_epoch(self, epoch: int) -> NDArray[Any]:
+        rows = self._source.training_rows()
+        if self._scheme != "replacement":
+            _seeding.stable_generator("rows", self.seed, _seeding.rank(), epoch).shuffle(rows)
+        return rows
+
+    def indices(self, index: int) -> NDArray[numpy.intp]:
+        """The row numbers of an item in the current epoch."""
+        index = _checks.position(index, self._count)
+        rows: NDArray[Any] = self.epoch_state
+        if self._scheme == "partition":
+            rows = rows[index * self._size : (index + 1) * self._size]
+        elif self._scheme == "replacement":
+            rows = rows.take(self.rng(index).integers(len(rows), size=self._size))
+        else:
+            blocks = rows[: len(rows) - len(rows) % self._block].reshape(-1, self._block)
+            rows = blocks[self.rng(index).choice(len(blocks), self._size // self._block, False)]
+        return rows.astype(numpy.intp).ravel()
+
+    def out_of_bag(self) -> NDArray[numpy.intp]:
+        """The training rows that no item of the current epoch uses, in ascending order."""
+        unused = numpy.ones(self._source.length, bool)
+        unused[self._source.validation_rows()] = False
+        for index in range(self._count):
+            unused[self.indices(index)] = False
+        return numpy.flatnonzero(unused)
+
+
+class Validation(BatchedDataset):
+    """The held-out rows of a `BootstrapDataset`, in ascending order."""
+
+    def __init__(self, source: Source, batch_size: int) -> None:
+        super().__init__(source.validation_size, batch_size, seed=0)
+        self._source = source
+
+    def get_example(self, index: int) -> Any:
+        return self._source[self.indices(index)]
+
+    def indices(self, index: int) -> NDArray[numpy.intp]:
+        """The row numbers of an item."""
+        return self._source.validation_rows()[self.rows(index)].astype(numpy.intp)

@@ -1,0 +1,122 @@
+"""The base of datasets whose examples depend on the epoch."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from contextvars import ContextVar
+from typing import Any
+
+import chainer
+import numpy
+
+from chainer_ext import _checks, _seeding
+
+#: The pass that the example being loaded belongs to. Iterators set it around each read: unlike
+#: an attribute it passes through any wrapper, and can run ahead of the trainer.
+current_pass: ContextVar[int | None] = ContextVar("current_pass", default=None)
+
+# Held while a hook borrows the global generators, which threads share.
+_hook_lock = threading.RLock()
+os.register_at_fork(after_in_child=_hook_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
+    """A dataset that knows which epoch each example is loaded for.
+
+    Subclasses define ``__len__`` and ``get_example``.
+
+    Args:
+        elapsed_epochs: The epoch to start from.
+        seed: Fixes `rng` and the hooks' randomness. None draws one from ``numpy.random``.
+    """
+
+    def __init__(self, elapsed_epochs: int = 0, seed: int | None = None) -> None:
+        self._first_epoch = self._own_epoch = _checks.whole("elapsed_epochs", elapsed_epochs, 0)
+        self.seed = _seeding.resolve(seed)
+        self._prepared: dict[tuple[int, int], Any] = {}
+        #: Grows with each change that a worker's copy of this dataset would miss.
+        self._revision = 0
+
+    @property
+    def elapsed_epochs(self) -> int:
+        """While one of our iterators loads an example, its epoch; else the dataset's own count."""
+        passes = current_pass.get()
+        return self._own_epoch if passes is None else self._first_epoch + passes
+
+    @elapsed_epochs.setter
+    def elapsed_epochs(self, value: int) -> None:
+        self._own_epoch = _checks.whole("elapsed_epochs", value, 0)
+
+    def rng(self, index: int) -> numpy.random.Generator:
+        """A new generator fixed by the seed, the epoch, `index` and the MPI rank."""
+        index = _checks.position(index, len(self)) if index < 0 else index
+        return _seeding.generator("example", self.seed, _seeding.rank(), self.elapsed_epochs, index)
+
+    def prepare_epoch(self, epoch: int) -> Any:
+        """Override to compute costly state for an epoch, which `epoch_state` then gives.
+
+        Each process calls it once an epoch, with ``numpy.random`` and ``random`` seeded alike.
+        """
+        return None
+
+    @property
+    def epoch_state(self) -> Any:
+        """What `prepare_epoch` returned for the epoch of the example being loaded."""
+        key = self.seed, self.elapsed_epochs
+        with _hook_lock:
+            if key not in self._prepared:
+                # Two are kept, since prefetching goes back and forth over an epoch's end.
+                self._prepared = dict(list(self._prepared.items())[-1:])
+                with _seeding.KeptGlobals():
+                    _seeding.seed_globals("prepare", *key)
+                    self._prepared[key] = self.prepare_epoch(key[1])
+            return self._prepared[key]
+
+    def on_epoch_end(self) -> None:
+        """Counts an epoch. Our iterators call it in the trainer's process.
+
+        An override may change the dataset. Workers are then restarted after every call, and load
+        nothing across an epoch's end; `prepare_epoch` has neither cost.
+        """
+        self._own_epoch += 1
+        self._revision += self._changes_each_epoch
+
+    def reset(self) -> None:
+        """Sets the epoch to 0."""
+        self._first_epoch = self._own_epoch = 0
+        self._prepared = {}
+        self._revision += 1
+
+    def serialize(self, serializer: Any) -> None:
+        self._own_epoch = int(serializer("elapsed_epochs", self._own_epoch))
+        self._first_epoch = int(serializer("first_epoch", self._first_epoch))
+        self.seed = int(serializer("seed", numpy.uint64(self.seed)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.elapsed_epochs > self._own_epoch and self._changes_each_epoch:
+            warnings.warn(
+                f"{type(self).__name__}.on_epoch_end() has not run for this epoch, because the "
+                "iterator cannot find the dataset inside its wrapper. Keep it in an attribute of "
+                "the wrapper, or use prepare_epoch()",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return super().__getitem__(index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_prepared": {}}
+
+    @property
+    def _changes_each_epoch(self) -> bool:
+        return type(self).on_epoch_end is not EpochDataset.on_epoch_end
+
+    def _catch_up(self, passes: int) -> None:
+        """Ends epochs until `passes` have passed, so that two callers count none twice."""
+        for epoch in range(self._own_epoch, self._first_epoch + passes):
+            with _hook_lock, _seeding.KeptGlobals():
+                _seeding.seed_globals("epoch end", self.seed, epoch)
+                self.on_epoch_end()
+            self._own_epoch = epoch + 1  # Also if an override does not call super().
+            self._revision += self._changes_each_epoch

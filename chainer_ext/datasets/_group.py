@@ -1,0 +1,71 @@
+"""Finds the epoch-counted datasets inside a dataset's wrappers, and handles them as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from chainer_ext._serializing import is_loading
+from chainer_ext.datasets._epoch import EpochDataset
+
+_WIDTH = 4096  # Of a longer container only the start is searched: it holds examples.
+_DEPTH = 2  # Containers within containers, between one dataset and the next.
+
+
+def parts_of(dataset: Any) -> Iterator[Any]:
+    """Yields `dataset` and whatever can be indexed that it holds, however deeply wrapped."""
+    seen: set[int] = set()
+    todo = [(dataset, 0)]
+    while todo:
+        part, depth = todo.pop()
+        if id(part) in seen or not hasattr(type(part), "__getitem__"):
+            continue
+        seen.add(id(part))
+        yield part
+        slots = [name for kind in type(part).__mro__ for name in vars(kind).get("__slots__", ())]
+        held = [*getattr(part, "__dict__", {}).values(), *(getattr(part, s, None) for s in slots)]
+        todo += [(item, 0) for item in reversed(held)]
+        if isinstance(part, (tuple, list, dict)) and depth < _DEPTH:
+            items = part.values() if isinstance(part, dict) else part
+            todo += [
+                (item, depth + 1) for item in islice(items, _WIDTH if len(part) <= _WIDTH else 1)
+            ][::-1]
+
+
+class EpochGroup:
+    """The `EpochDataset`s found in a dataset."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.members = [part for part in parts_of(dataset) if isinstance(part, EpochDataset)]
+        #: Whether a member overrides ``on_epoch_end``.
+        self.changes_each_epoch = any(member._changes_each_epoch for member in self.members)
+
+    def overlaps(self, other: EpochGroup) -> bool:
+        return any(mine is theirs for mine in self.members for theirs in other.members)
+
+    def revision(self) -> list[tuple[int, int]]:
+        """Differs from an earlier value if copies made at that time are stale."""
+        return [(member._revision, member.seed) for member in self.members]
+
+    def catch_up(self, passes: int) -> None:
+        for member in self.members:
+            member._catch_up(passes)
+
+    def serialize(self, serializer: Any) -> None:
+        for number, member in enumerate(self.members):
+            member.serialize(serializer[f"dataset{number}"])
+            member._revision += is_loading(serializer)
+
+    def resume(self, serializer: Any, passes: int) -> None:
+        """Loads a snapshot taken after `passes`, first replaying the epoch ends that led to it.
+
+        The replay restores what overrides of ``on_epoch_end`` do not save.
+        """
+        for number, member in enumerate(self.members):
+            saved = serializer[f"dataset{number}"]
+            done = member._own_epoch - member._first_epoch
+            EpochDataset.serialize(member, saved)  # The replay needs the snapshot's seed.
+            member._own_epoch = member._first_epoch + done
+        self.catch_up(passes)
+        self.serialize(serializer)

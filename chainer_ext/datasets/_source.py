@@ -1,0 +1,77 @@
+"""The arrays under a bootstrap view, and their split into training and validation rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+from chainer_ext import _checks, _seeding
+from chainer_ext.batching._devices import gather, get_device, is_gpu_array, send
+from chainer_ext.batching._structure import leaves, map_leaves
+
+
+class Source:
+    """Features and labels, each an array or a nest of arrays. The seed fixes the split."""
+
+    def __init__(self, features: Any, labels: Any, validation_size: Any, device: Any) -> None:
+        data = _as_arrays("features", features), _as_arrays("labels", labels)
+        lengths = map_leaves(len, data)
+        if len(set(leaves(lengths))) != 1:
+            raise ValueError(
+                "all columns must have the same number of rows, but features have "
+                f"{lengths[0]} and labels have {lengths[1]}"
+            )
+        self.length: int = next(leaves(lengths))
+        self.validation_size = _checks.whole(
+            "validation_size", 0 if validation_size is None else validation_size, minimum=0
+        )
+        self.data = send(data, get_device(device))
+        self.seed = 0
+        self._validation: dict[int, NDArray[Any]] = {}
+
+    def __getitem__(self, rows: NDArray[Any]) -> Any:
+        gathered = iter(gather(list(leaves(self.data)), rows))
+        return map_leaves(lambda _: next(gathered), self.data)
+
+    def _all_rows(self) -> NDArray[Any]:
+        return numpy.arange(self.length, dtype=numpy.int32 if self.length < 2**31 else numpy.int64)
+
+    def validation_rows(self) -> NDArray[Any]:
+        if self.seed not in self._validation:
+            rows = numpy.empty(0, numpy.intp)
+            if self.validation_size:
+                rows = self._all_rows()
+                _seeding.stable_generator("validation", self.seed).shuffle(rows)
+            self._validation = {self.seed: numpy.sort(rows[: self.validation_size])}
+        return self._validation[self.seed]
+
+    def training_rows(self) -> NDArray[Any]:
+        """A new array of the other rows, made without a second one of that size."""
+        held_out = self.validation_rows()
+        count = self.length - len(held_out)
+        rows = self._all_rows()
+        rows[held_out[held_out < count]] = numpy.setdiff1d(rows[count:], held_out, True)
+        return rows[:count]
+
+
+def _as_arrays(name: str, value: Any) -> Any:
+    """Keeps dicts, and lists or tuples of arrays, as they are. Other sequences are one column."""
+    if isinstance(value, (dict, list, tuple)) and not value:
+        raise ValueError(f"{name} must not be empty, but is {value!r}")
+    if isinstance(value, dict):
+        return {key: _as_arrays(f"{name}[{key!r}]", item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)) and _holds_arrays(value[0]):
+        items = [_as_arrays(f"{name}[{i}]", item) for i, item in enumerate(value)]
+        return items if isinstance(value, list) else tuple(items)
+    array = value if is_gpu_array(value) else numpy.asanyarray(value)
+    if array.ndim == 0:
+        raise TypeError(
+            f"{name} must be an array, or a list, tuple or dict of arrays, not {value!r}"
+        )
+    return array
+
+
+def _holds_arrays(value: Any) -> bool:
+    return any(getattr(leaf, "ndim", 0) for leaf in leaves(value))
