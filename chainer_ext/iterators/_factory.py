@@ -1,0 +1,61 @@
+"""The usual pair of iterators in one call."""
+
+from __future__ import annotations
+
+from typing import Any, Union
+
+import chainer
+
+from chainer_ext import _checks
+from chainer_ext.iterators._cursor import Sampler
+from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
+from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
+
+_Iterator = Union[ToggleableShufflingSerialIterator, ToggleableShufflingMultiprocessIterator]
+
+
+def make_iterators(
+    train: Any,
+    test: Any,
+    batch_size: int,
+    *,
+    test_batch_size: int | None = None,
+    shuffle: bool | None = None,
+    order_sampler: Sampler = None,
+    last_batch: str = "wrap",
+    n_processes: int | None = None,
+    **options: Any,
+) -> tuple[_Iterator, _Iterator | None]:
+    """Returns a repeating iterator over `train` and a one-pass one, in index order, over `test`.
+
+    Args:
+        train: A dataset, or a tuple of columns such as ``(X, y)``.
+        test: Likewise, or None for no second iterator.
+        test_batch_size: By default, `batch_size`.
+        shuffle, order_sampler, last_batch: For the training iterator.
+        n_processes: The workers of each iterator. None or 0 gives serial iterators.
+        options: For both iterators, such as ``seed`` and ``converter``.
+    """
+    kind: Any = ToggleableShufflingSerialIterator
+    if n_processes is not None and _checks.whole("n_processes", n_processes, minimum=0):
+        kind = ToggleableShufflingMultiprocessIterator
+        options["n_processes"] = n_processes
+    if test_batch_size is not None:
+        _checks.whole("test_batch_size", test_batch_size)
+    ordering = {"shuffle": shuffle, "order_sampler": order_sampler, "last_batch": last_batch}
+    train_iterator = kind(_as_dataset("train", train), batch_size, **ordering, **options)
+    if test is None:
+        return train_iterator, None
+    size = test_batch_size or batch_size
+    return train_iterator, kind(_as_dataset("test", test), size, False, False, **options)
+
+
+def _as_dataset(name: str, data: Any) -> Any:
+    if not isinstance(data, tuple):
+        return data
+    if not data or not all(hasattr(column, "__len__") for column in data):
+        raise TypeError(f"{name} must be a dataset or a tuple of columns, not {data!r}")
+    lengths = [len(column) for column in data]
+    if len(set(lengths)) != 1:
+        raise ValueError(f"the columns of {name} must be equally long, but have {lengths} rows")
+    return chainer.datasets.TupleDataset(*data)

@@ -1,0 +1,14 @@
+"""Extensions and triggers for Chainer's Trainer."""
+
+from chainer_ext.training._epoch_counter import EpochCounter
+from chainer_ext.training._loader_report import LoaderReport
+from chainer_ext.training._shuffling_enabler import ShufflingEnabler
+from chainer_ext.training._triggers import AnyTrigger, ExponentialIntervalTrigger
+
+__all__ = [
+    "AnyTrigger",
+    "EpochCounter",
+    "ExponentialIntervalTrigger",
+    "LoaderReport",
+    "ShufflingEnabler",
+]

@@ -1,0 +1,42 @@
+"""The switch of SortaGrad."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import chainer
+
+from chainer_ext._serializing import optional
+from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower
+
+
+class ShufflingEnabler(chainer.training.Extension):  # type: ignore[misc]
+    """Starts shuffling the first time its trigger fires, in iterators that are not shuffling yet.
+
+    Args:
+        iterators: One object with ``start_shuffle()``, or a list or dict of them.
+    """
+
+    trigger = (1, "epoch")
+    priority = PRIORITY_FIRST
+
+    def __init__(self, iterators: Any) -> None:
+        self._iterators = [it for it in as_list("iterators", iterators) if not is_follower(it)]
+        for iterator in self._iterators:
+            if not hasattr(iterator, "start_shuffle"):
+                raise TypeError(
+                    f"iterators must have start_shuffle(), which {iterator!r} lacks: use "
+                    "ToggleableShufflingSerialIterator or ToggleableShufflingMultiprocessIterator"
+                )
+        self._done = False
+
+    def __call__(self, trainer: Any = None) -> None:
+        if self._done:
+            return
+        for iterator in self._iterators:
+            if not getattr(iterator, "shuffling", False):
+                iterator.start_shuffle()
+        self._done = True
+
+    def serialize(self, serializer: Any) -> None:
+        self._done = bool(optional(serializer, "done", self._done, False))

@@ -1,0 +1,119 @@
+"""Triggers that give one answer an iteration, however often they are asked."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import chainer
+
+from chainer_ext import _checks
+from chainer_ext._serializing import optional
+
+#: 100 * 1.1 is a hair above 110 in floating point, and must still be reached at 110.
+_SLACK = 1 + 1e-12
+
+
+class _OnceAnIteration:
+    _asked_at = -1
+    _answer = False
+
+    def __call__(self, trainer: Any) -> bool:
+        iteration = trainer.updater.iteration
+        if iteration != self._asked_at:
+            self._answer = self._decide(trainer)
+            self._asked_at = iteration
+        return self._answer
+
+    def _decide(self, trainer: Any) -> bool:
+        raise NotImplementedError
+
+    def serialize(self, serializer: Any) -> None:
+        self._asked_at = optional(serializer, "asked_at", self._asked_at, -1)
+        self._answer = optional(serializer, "answer", self._answer, False)
+
+
+class ExponentialIntervalTrigger(_OnceAnIteration):
+    """Fires on the first iteration at or past each ``period * factor**n``, n = 0, 1, ...
+
+    Args:
+        period: The first threshold, greater than 0.
+        unit: ``"iteration"`` or ``"epoch"``. Epochs are fractional.
+        factor: Greater than 1.
+        max_interval: From the first gap wider than this on, thresholds are this far apart.
+    """
+
+    def __init__(
+        self, period: float, unit: str, factor: float = 2, *, max_interval: float | None = None
+    ) -> None:
+        self.period = _checks.above("period", period)
+        self.unit = _checks.one_of("unit", unit, ("iteration", "epoch"))
+        self.factor = _checks.above("factor", factor, 1)
+        self.max_interval = max_interval
+        if max_interval is not None:
+            self.max_interval = _checks.above("max_interval", max_interval)
+        self._progress = 0.0
+
+    def _decide(self, trainer: Any) -> bool:
+        updater = trainer.updater
+        by_epoch = self.unit == "epoch"
+        # The last call knows best: an update may take several batches, and calls may be sparse.
+        if 0 <= self._asked_at < updater.iteration:
+            before = self._progress
+        elif by_epoch:
+            before = (updater.iteration > 1 and updater.previous_epoch_detail) or 0.0
+        else:
+            before = updater.iteration - 1
+        self._progress = float(updater.epoch_detail if by_epoch else updater.iteration)
+        return self._thresholds_until(self._progress) > self._thresholds_until(before)
+
+    def _thresholds_until(self, progress: float) -> int:
+        count = _powers_until(progress * _SLACK, self.period, self.factor)
+        if self.max_interval is None:
+            return count
+        first_gap = self.period * (self.factor - 1)
+        growing = _powers_until(self.max_interval * _SLACK, first_gap, self.factor)
+        if count <= growing:
+            return count
+        last = self.period * self.factor**growing
+        return growing + 1 + math.floor((progress * _SLACK - last) / self.max_interval)
+
+    def serialize(self, serializer: Any) -> None:
+        super().serialize(serializer)
+        self._progress = optional(serializer, "progress", self._progress, 0.0)
+
+    def __repr__(self) -> str:
+        return (
+            f"ExponentialIntervalTrigger({self.period:g}, {self.unit!r}, {self.factor:g}, "
+            f"max_interval={self.max_interval})"
+        )
+
+
+def _powers_until(limit: float, first: float, factor: float) -> int:
+    """How many of ``first * factor**n`` are at most `limit`."""
+    return 0 if limit < first else math.floor(math.log(limit / first, factor)) + 1
+
+
+class AnyTrigger(_OnceAnIteration):
+    """Fires when any of its triggers does. Each is a trigger or a ``(period, unit)`` pair."""
+
+    def __init__(self, *triggers: Any) -> None:
+        if not triggers:
+            raise ValueError("triggers must not be empty")
+        for trigger in triggers:
+            if isinstance(trigger, (tuple, list)) and len(trigger) == 2:
+                _checks.above("period", trigger[0])
+                _checks.one_of("unit", trigger[1], ("iteration", "epoch"))
+            elif not callable(trigger):
+                raise TypeError(f"triggers must be callable or (period, unit), not {trigger!r}")
+        self._triggers = [chainer.training.get_trigger(trigger) for trigger in triggers]
+
+    def _decide(self, trainer: Any) -> bool:
+        answers = [trigger(trainer) for trigger in self._triggers]  # Each must see each iteration.
+        return any(answers)
+
+    def serialize(self, serializer: Any) -> None:
+        super().serialize(serializer)
+        for number, trigger in enumerate(self._triggers):
+            if hasattr(trigger, "serialize"):
+                trigger.serialize(serializer[str(number)])

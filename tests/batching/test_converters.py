@@ -1,0 +1,191 @@
+import copy
+import pickle
+import random
+import warnings
+
+import chainer
+import numpy
+import pytest
+from chainer import datasets
+from chainer.dataset import tabular
+from support import Computed, Serial, assert_same
+
+from chainer_ext import concat_examples, unwrap_batch
+
+X = numpy.arange(10 * 600, dtype="f").reshape(10, 20, 30)
+T = numpy.arange(10, dtype="i")
+ORDER = [3, 1, 4, 0, 5, 9, 2, 6, 8, 7]
+
+
+class Doubled(datasets.TupleDataset):
+    def __getitem__(self, i):
+        return super().__getitem__(i) * 2
+
+
+TABLE = tabular.from_data({"x": X, "t": T})
+DATASETS = {
+    "array": X,
+    "vector": T,
+    "strided": datasets.TupleDataset(X[:, ::2], T[::-1]),
+    "tuple": datasets.TupleDataset(X, T),
+    "dict": datasets.DictDataset(x=X, t=T),
+    "sub": datasets.SubDataset(datasets.TupleDataset(X, T), 2, 9, ORDER),
+    "sub of sub": datasets.SubDataset(datasets.SubDataset(X, 1, 9, numpy.array(ORDER)), 1, 7),
+    "sub column": datasets.TupleDataset(datasets.SubDataset(X, 0, 10, ORDER), T),
+    "nested": datasets.TupleDataset(datasets.TupleDataset(T, T), T),
+    "list column": datasets.TupleDataset(X, T.tolist()),
+    "big-endian": datasets.TupleDataset(X.astype(">f4"), T.astype(">i4")),
+    "masked": numpy.ma.masked_less(X, 1000),
+    "subclass": Doubled(X, T),
+    "tabular": TABLE,
+    "tabular tuple": TABLE.astuple().with_converter(None),
+    "tabular slice": TABLE.slice[::-2, ("t", "x")].slice[[0, 3, 2, -1]],
+    "tabular column": TABLE.slice[1:, "x"],
+    "tabular transform": TABLE.transform(("y",), lambda x, t: (x + t,)),
+    "computed": Computed(10, lambda i: (X[i] + 1, T[i], int(i), float(i / 2))),
+}
+
+
+@pytest.mark.parametrize("on_iterator", [False, True])
+@pytest.mark.parametrize("name", DATASETS)
+def test_rows_and_arrays_are_stocks(make, name, on_iterator):
+    options = {"converter": concat_examples} if on_iterator else {}
+    ours = make(DATASETS[name], 3, shuffle=False, **options)
+    stock = chainer.iterators.SerialIterator(DATASETS[name], 3, shuffle=False)
+    for _ in range(5):
+        batch, rows = ours.next(), stock.next()
+        assert_same(concat_examples(batch), chainer.dataset.concat_examples(rows))
+        if not on_iterator:
+            assert isinstance(batch, list)
+            assert_same(list(batch), rows)
+
+
+def test_memmaps(make, tmp_path):
+    numpy.save(tmp_path / "x.npy", X)
+    dataset = datasets.TupleDataset(numpy.load(tmp_path / "x.npy", mmap_mode="r"), T)
+    assert_same(concat_examples(make(dataset, 3, shuffle=False).next()), (X[:3], T[:3]))
+
+
+@pytest.mark.parametrize("name", ["tuple", "dict", "sub", "tabular slice"])
+def test_array_backed_datasets_are_not_read_row_by_row(name, monkeypatch):
+    iterator = Serial(DATASETS[name], 3)
+    monkeypatch.delattr(chainer.dataset, "concat_examples")
+    monkeypatch.setattr(type(DATASETS[name]), "__getitem__", None)
+    assert len(concat_examples(iterator.next())) == 2
+
+
+def reshape(batch, key):
+    for row in batch:
+        row[key].resize(600)
+
+
+def retype(batch, key):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        for row in reversed(batch):
+            row[key].dtype = "i4"
+
+
+def assign_field(batch, key):
+    if key == "x":
+        batch[1]["t"] = numpy.int32(-1)
+    else:
+        batch[1] = (batch[1][0], numpy.int32(-1))
+
+
+def rename_field(batch, key):
+    for row in batch if key == "x" else ():
+        row["label"] = row.pop("t")
+
+
+EDITS = {
+    "sort": lambda batch, key: batch.sort(key=lambda row: -row[key].sum()),
+    "reverse": lambda batch, key: list.reverse(batch),
+    "shuffle": lambda batch, key: random.Random(0).shuffle(batch),
+    "pop": lambda batch, key: batch.pop(),
+    "append": lambda batch, key: batch.append(batch[0]),
+    "repeat": lambda batch, key: batch.__imul__(2),
+    "write": lambda batch, key: batch[2][key].fill(-1),
+    "reshape": reshape,
+    "retype": retype,
+    "assign a field": assign_field,
+    "rename a field": rename_field,
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("backed", [False, True])
+@pytest.mark.parametrize("key", [0, "x"])
+def test_an_edited_batch_converts_as_edited(make, key, backed, edit):
+    def dataset():
+        x = X.copy()
+        arrays = datasets.TupleDataset(x, T) if key == 0 else datasets.DictDataset(x=x, t=T)
+        return arrays if backed else Computed(10, arrays.__getitem__)
+
+    batch, plain = make(dataset(), 4, shuffle=False).next(), dataset()[:4]
+    EDITS[edit](batch, key)
+    EDITS[edit](plain, key)
+    assert_same(concat_examples(batch), chainer.dataset.concat_examples(plain))
+
+
+@pytest.mark.parametrize("name", ["tuple", "computed"])
+def test_results_alias_neither_each_other_nor_the_dataset(make, name):
+    batch = make(DATASETS[name], 4, shuffle=False).next()
+    first, second = concat_examples(batch), concat_examples(batch)
+    for a, b, column in zip(first, second, (X, T)):
+        assert not numpy.shares_memory(a, b)
+        assert not numpy.shares_memory(a, column)
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_a_batch_can_be_copied(make, duplicate):
+    batch = make(DATASETS["tuple"], 4, shuffle=False).next()
+    assert_same(concat_examples(duplicate(batch)), (X[:4], T[:4]))
+
+
+def test_an_empty_batch():
+    with pytest.raises(ValueError, match="empty"):
+        concat_examples([])
+
+
+def test_a_converted_batch_is_sliced_by_rows():
+    def converter(rows):
+        x, t = concat_examples(rows)
+        return {"x": x, "ragged": list(x), "pair": [t, t], "scale": 2}
+
+    part = Serial(DATASETS["tuple"], 5, shuffle=False, converter=converter).next()[1::2]
+    assert len(part) == 2
+    expected = {"x": X[1:5:2], "ragged": [X[1], X[3]], "pair": [T[1:5:2]] * 2, "scale": 2}
+    assert_same(part.arrays, expected)
+
+
+def test_a_converted_batch_refuses_what_would_be_wrong():
+    batch = Serial(X, 5, converter=lambda rows: numpy.stack(rows, 1)).next()
+    with pytest.raises(TypeError, match=r"chainer_ext\.concat_examples"):
+        chainer.dataset.concat_examples(batch)
+    with pytest.raises(ValueError, match=r"5 examples.*\(20, 5, 30\)"):
+        batch[::2]
+
+
+def test_unwrap_batch():
+    item = ([X, {"t": T}], "name")
+    assert_same(unwrap_batch([item], -1), item)
+    with pytest.raises(ValueError, match=r"not 2.*batch_size=1"):
+        unwrap_batch([item, item])
+
+
+@pytest.mark.skipif(chainer.backends.cuda.available, reason="CuPy is installed")
+@pytest.mark.parametrize("device", [0, numpy.int64(1), "0", "@cupy:0"])
+@pytest.mark.parametrize("converter", [concat_examples, unwrap_batch])
+def test_a_gpu_without_cupy(converter, device):
+    with pytest.raises(RuntimeError, match=r"needs CuPy.*cuda12"):
+        converter([X], device)
+
+
+def test_cupy_without_a_gpu():
+    if pytest.importorskip("cupy").cuda.is_available():
+        pytest.skip("there is a GPU")
+    with pytest.raises(RuntimeError, match="no CUDA device"):
+        concat_examples([X], 0)

@@ -1,0 +1,41 @@
+import multiprocessing
+
+import hypothesis
+import pytest
+from support import KINDS
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+# Forking is quickest. Tests for which the start method matters take the fixture below.
+multiprocessing.set_start_method("fork")
+
+
+@pytest.fixture(params=["fork", "forkserver", "spawn"])
+def start_method(request):
+    return request.param
+
+
+@pytest.fixture(params=list(KINDS))
+def make(request):
+    """Makes iterators of one class, then of the other, and finalizes them after the test."""
+    made = []
+
+    def make(*args, **kwargs):
+        made.append(KINDS[request.param](*args, **kwargs))
+        return made[-1]
+
+    yield make
+    for iterator in made:
+        iterator.finalize()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("cupy").cuda.is_available():
+        pytest.skip("CuPy finds no CUDA device")

@@ -1,0 +1,142 @@
+import io
+import pickle
+
+import chainer
+import numpy
+import pytest
+from support import KINDS, ROOT, Multiprocess, Serial, assert_same, flat, load, noisy, save, take
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+def entries(iterator):
+    return dict(numpy.load(io.BytesIO(save(iterator))))
+
+
+def advanced(iterator, count):
+    take(iterator, count)
+    return iterator
+
+
+@pytest.mark.parametrize("other", KINDS)
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_snapshot_wins_over_the_constructor_for_ever(make, other, shuffle):
+    iterator = advanced(make(noisy(10), 4, shuffle=shuffle, seed=1), 4)
+    with load(save(iterator), KINDS[other](noisy(10), 4, shuffle=not shuffle, seed=2)) as resumed:
+        assert resumed.shuffling == shuffle
+        assert resumed.previous_epoch_detail == iterator.previous_epoch_detail
+        assert take(resumed, 20) == take(iterator, 20)
+
+
+def test_saving_changes_nothing(make):
+    iterator = make(noisy(10), 4, seed=1)
+    served = [(save(iterator), iterator.next())[1] for _ in range(12)]
+    assert served == take(make(noisy(10), 4, seed=1), 12)
+
+
+def test_saving_drops_no_prefetched_work(tmp_path):
+    class Logged(chainer.dataset.DatasetMixin):
+        def __len__(self):
+            return 12
+
+        def get_example(self, i):
+            with open(tmp_path / "log", "a") as log:
+                print(i, file=log)
+
+    with Multiprocess(Logged(), 2, repeat=False, n_processes=2, n_prefetch=4) as iterator:
+        for _ in iterator:
+            save(iterator)
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(12))
+
+
+def test_a_snapshot_is_plain_numbers_that_later_moves_leave_alone():
+    iterator = advanced(Serial(range(10), 4), 1)
+    held = chainer.serializers.npz.serialize(iterator)
+    before = pickle.dumps(held)
+    iterator.start_shuffle()
+    iterator.stop_shuffle()
+    take(iterator, 5)
+    assert pickle.dumps(held) == before
+    assert {value.dtype.kind for value in held.values()} <= set("biuf")
+
+
+def test_hdf5(make, tmp_path):
+    iterator = advanced(make(noisy(10), 4, seed=2**63 + 1), 4)
+    chainer.serializers.save_hdf5(tmp_path / "s.h5", iterator)
+    resumed = make(noisy(10), 4)
+    chainer.serializers.load_hdf5(tmp_path / "s.h5", resumed)
+    assert take(resumed, 9) == take(iterator, 9)
+
+
+@pytest.mark.parametrize("name", ["stock_serial", "stock_multiprocess"])
+def test_stock_fixtures_load(make, name):
+    path = FIXTURES / f"{name}.npz"
+    iterator = load(path.read_bytes(), make(range(10), 2, shuffle=False))
+    assert (iterator.epoch, iterator.current_position, iterator.elapsed_epochs) == (1, 2, 1)
+    assert (iterator.previous_epoch_detail, iterator.shuffling) == (0.8, True)
+    assert flat(iterator, 4) == numpy.load(path)["order"][2:].tolist()
+
+
+def test_the_format_1_fixture_goes_on_as_its_run_did(make):
+    iterator = load((FIXTURES / "format_1.npz").read_bytes(), make(noisy(10), 4, shuffle=False))
+    expected = numpy.load(FIXTURES / "format_1_continuation.npy")
+    numpy.testing.assert_allclose(take(iterator, len(expected)), expected, rtol=1e-12)
+
+
+def test_older_stock_snapshots(make):
+    saved = entries(advanced(chainer.iterators.SerialIterator(range(10), 4), 3))
+    saved["_order"] = saved.pop("order")
+    del saved["previous_epoch_detail"]
+    iterator = load(save(saved), make(range(10), 4))
+    assert iterator.previous_epoch_detail == pytest.approx(0.8)
+    assert flat(iterator, 2) == saved.pop("_order")[2:].tolist()
+
+    unshuffled = load(save(saved), make(range(10), 4))
+    assert (unshuffled.shuffling, unshuffled.next()) == (False, [2, 3, 4, 5])
+
+
+def assert_refused(make, snapshot, message, length=10):
+    iterator, twin = (advanced(make(noisy(length), 4, seed=9), 1) for _ in range(2))
+    with pytest.raises(ValueError, match=message):
+        load(snapshot, iterator)
+    assert_same(entries(iterator), entries(twin))
+    assert take(iterator, 6) == take(twin, 6)
+
+
+@pytest.mark.parametrize("kind", [Serial, chainer.iterators.SerialIterator])
+@pytest.mark.parametrize("length", [7, 13])
+def test_a_dataset_of_another_size_is_refused(make, kind, length):
+    assert_refused(make, save(advanced(kind(range(10), 4), 1)), f"of 10 .* has {length}", length)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("chainer_ext_format", 2, "format 2.*upgrade"),
+        ("chainer_ext_seed", "abc", "damaged: seed"),
+        ("current_position", 10, "current_position is 10"),
+        ("current_position", -1, "damaged: current_position"),
+        ("epoch", 1.5, "damaged: epoch"),
+        ("epoch", [1, 2], "damaged: epoch"),
+        ("previous_epoch_detail", numpy.nan, "damaged: previous_epoch_detail"),
+        ("order", [0] * 10, "repeats or omits"),
+        ("order", range(1, 11), "outside"),
+        ("order", range(9), "9 indices, not 10"),
+        ("order", numpy.zeros((2, 5), int), "shape"),
+    ],
+)
+def test_a_newer_or_damaged_snapshot_is_refused(make, key, value, message):
+    saved = entries(advanced(Serial(range(10), 4), 4))
+    assert_refused(make, save({**saved, key: numpy.array(value)}), message)
+
+
+def test_every_missing_key_is_noticed():
+    saved = entries(advanced(Serial(range(10), 4), 4))
+    for missing in saved:
+        damaged = save({key: value for key, value in saved.items() if key != missing})
+        assert_refused(Serial, damaged, missing.removeprefix("chainer_ext_") + " is missing")
+
+
+def test_a_lenient_load_that_finds_nothing_changes_nothing(make):
+    iterator = advanced(make(range(10), 4, shuffle=False), 1)
+    assert load(save({"other": 1}), iterator, strict=False).next() == [4, 5, 6, 7]
