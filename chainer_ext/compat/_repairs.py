@@ -6,6 +6,8 @@ that is not found, as in a Chainer that its user has patched, is left alone.
 
 from __future__ import annotations
 
+import sys
+
 import numpy
 
 _NUMPY = numpy.lib.NumpyVersion(numpy.__version__)
@@ -28,3 +30,74 @@ _repair("chainer._environment_check", "    _check_optional_dependencies()\n", "\
 for _module in ("chainer.testing.helper", "chainer.testing.doctest_helper"):
     _repair(_module, "import pkg_resources", "pkg_resources = _shims.Requirements")
 _repair("chainer.functions.array.as_strided", "np.sctypes", "_shims.SCALAR_TYPES", since="2.0")
+
+# NumPy 2 types a result by its operands' dtypes, where NumPy 1 looked at the values of scalars.
+# So sums of float16 or float32 reports stay that narrow, and lose precision without a word...
+_repair(
+    "chainer.reporter",
+    "value = value.as_grad_stopped()\n\n",
+    "value = value.as_grad_stopped()\n        value, weight = map(_shims.widen, (value, weight))\n",
+    since="2.0",
+)
+# ...and a numpy.float64 option turns float32 arrays into float64 ones.
+for _module, _names in {
+    "chainer.functions.normalization.layer_normalization": ["eps"],
+    "chainer.functions.normalization.local_response_normalization": ["k", "alpha", "beta"],
+}.items():
+    for _name in _names:
+        _repair(_module, f"self.{_name} = {_name}", f"self.{_name} = float({_name})", since="2.0")
+for _old in ("self.hyperparam.eps)", "self.hyperparam.lr)"):
+    _repair("chainer.optimizers.smorms3", _old, f"float({_old})", since="2.0")
+_repair("chainer.serializers.npz", "numpy.copyto(", "_shims.copy_into(", since="2.0")
+
+# Integers that do not fit a dtype no longer wrap around.
+_repair(
+    "chainer.dataset.convert",
+    "full(shape, padding,",
+    "full(shape, _shims.wrap(padding, arrays[0].dtype),",
+    since="1.24",
+)
+_repair(
+    "chainer.functions.array.pad_sequence",
+    "l:] = self.padding",
+    "l:] = _shims.wrap(self.padding, y.dtype)",
+    since="1.24",
+)
+
+# An array of one element is no longer a number.
+_repair(
+    "chainer.serializers.npz",
+    "value_type(dataset_arr)",
+    "_shims.cast(value, dataset_arr)",
+    since="1.25",
+)
+_repair("chainer.serializers.hdf5", "type(value)(numpy.", "_shims.cast(value, numpy.", since="1.25")
+_repair("chainermn.iterators.multi_node_iterator", "int(_size)", "int(_size[0])", since="1.25")
+
+# Other things that NumPy or Python has removed, changed or deprecated.
+_repair("chainer.functions.array.resize_images", "numpy.float)", "float)", since="1.20")
+_repair("chainer.distributions.categorical", "[mg + [", "[list(mg) + [", since="2.0")
+_repair(
+    "chainermn.communicators._memory_utility", "array(v, copy=False,", "asarray(v,", since="2.0"
+)
+_repair("chainer.dataset.convert", "array.shape, shape)", "array.shape, out=shape)", since="2.4")
+_repair("chainer.functions.math.fix", "xp.fix(", "xp.trunc(", since="2.4")
+_repair("chainer.links.activation.maxout", "array.shape = (", "array = array.reshape(", since="2.5")
+_repair("chainer.links.activation.maxout", "array.shape = linear_out_size,", "", since="2.5")
+if sys.version_info >= (3, 10):
+    _repair("chainer.iterators.multiprocess_iterator", ".setDaemon(True)", ".daemon = True")
+
+# The advice to install cuDNN cannot be followed: CuPy 14 has no binding for it.
+_repair(
+    "chainer.backends.cuda",
+    "if (not cudnn_enabled and",
+    "if (not cudnn_enabled and _cupy_major < 14 and",
+)
+
+# On any stack, the master of a multi-node iterator sends the other ranks its serializer, which
+# fails if that holds an open file. They have their own, and need nothing from it.
+_repair(
+    "chainermn.iterators.multi_node_iterator",
+    "serializer, root=self.rank_master)",
+    "chainer.serializers.DictionarySerializer(), root=self.rank_master)",
+)

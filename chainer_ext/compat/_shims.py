@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy
+from numpy.typing import NDArray
 
 SCALAR_TYPES = {
     "int": [numpy.int8, numpy.int16, numpy.int32, numpy.int64],
@@ -29,3 +32,28 @@ class Requirements:
                     raise Requirements.ResolutionError(wanted) from None
                 if not wanted.specifier.contains(version, prereleases=True):
                     raise Requirements.ResolutionError(wanted)
+
+
+def widen(value: Any) -> Any:
+    """A NumPy scalar in 64 bits, as NumPy 1 made it when it met a Python number."""
+    if isinstance(value, (numpy.generic, numpy.ndarray)) and value.ndim == 0:
+        return value.astype(numpy.promote_types(value.dtype, numpy.int64))[()]
+    return value
+
+
+def wrap(value: Any, dtype: numpy.dtype[Any]) -> Any:
+    """A Python integer as an integer dtype holds it: -1 is 255 in uint8."""
+    is_integer = isinstance(value, int) and dtype.kind in "iu"
+    return numpy.array(value).astype(dtype).item() if is_integer else value
+
+
+def cast(like: Any, array: NDArray[Any]) -> Any:
+    is_number = type(like) in (int, float, complex) and array.size == 1
+    return type(like)(array.reshape(()) if is_number else array)
+
+
+def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """``numpy.copyto``, which also puts a signed scalar from 0 up into an unsigned array."""
+    if source.ndim == 0 and source.dtype.kind == "i" and target.dtype.kind == "u" and source >= 0:
+        source = source.astype(numpy.uint64)
+    numpy.copyto(target, source)
