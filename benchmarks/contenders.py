@@ -150,10 +150,18 @@ _PEERS = {
     "PyTorch": (
         "torch",
         {
-            "workers, default collate": partial(_torch, workers=WORKERS, whole_batches=False, tensors=True),
-            "workers, batch sampler": partial(_torch, workers=WORKERS, whole_batches=True, tensors=True),
-            "workers, NumPy batches": partial(_torch, workers=WORKERS, whole_batches=True, tensors=False),
-            "no workers, NumPy batches": partial(_torch, workers=0, whole_batches=True, tensors=False),
+            "workers, default collate": partial(
+                _torch, workers=WORKERS, whole_batches=False, tensors=True
+            ),
+            "workers, batch sampler": partial(
+                _torch, workers=WORKERS, whole_batches=True, tensors=True
+            ),
+            "workers, NumPy batches": partial(
+                _torch, workers=WORKERS, whole_batches=True, tensors=False
+            ),
+            "no workers, NumPy batches": partial(
+                _torch, workers=0, whole_batches=True, tensors=False
+            ),
         },
     ),
     "Grain": (
@@ -173,5 +181,5 @@ _PEERS = {
             "subprocesses, shared memory": _spdl_shared,
         },
     ),
-}  # fmt: skip
+}
 PEERS = {name: peer for name, peer in _PEERS.items() if importlib.util.find_spec(peer[0])}

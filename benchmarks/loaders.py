@@ -80,9 +80,8 @@ def print_targets(table):
                 ("ours / best peer", max(speed["step 2"], speed["step 3"]) / max(peers), 1)
             )
         for what, value, goal in goals:
-            print(
-                f"{workload:9}{what:17}{value:6.2f}, target {goal}{'' if value >= goal else ': MISSED'}"
-            )
+            verdict = "" if value >= goal else ": MISSED"
+            print(f"{workload:9}{what:17}{value:6.2f}, target {goal}{verdict}")
 
 
 def draw(table, names, path):

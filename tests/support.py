@@ -124,3 +124,8 @@ def wait_until(condition, seconds):
     while not condition():
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.01)
+
+
+def run_ranks(script, *arguments, **options):
+    mpiexec = Path(sys.executable).with_name("mpiexec")  # From the mpich wheel.
+    return run(mpiexec, "-n", 2, sys.executable, script, *arguments, **options)

@@ -16,6 +16,7 @@ from chainer_ext.datasets._group import EpochGroup
 from chainer_ext.iterators import _cursor, _snapshot
 from chainer_ext.iterators._cursor import Lap, Sampler, Segment, State
 from chainer_ext.iterators._fetch import Fetcher
+from chainer_ext.iterators._samplers import BucketOrderSampler
 from chainer_ext.workers._codec import Failure
 
 
@@ -52,6 +53,8 @@ class ToggleableShuffling:
         self._converter = _checks.callable_or_none("converter", converter)
         self._use_sampler(order_sampler)
         self.dataset = dataset
+        if isinstance(order_sampler, BucketOrderSampler):  # Now, not epochs later at the switch.
+            order_sampler._check_size(len(dataset))
         lap = Lap(_seeding.resolve(seed), len(dataset), shuffle is None or bool(shuffle))
         self._state = _cursor.start(lap, self._sampler)
         self._previous_epoch_detail = -1.0

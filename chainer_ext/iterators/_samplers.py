@@ -58,8 +58,7 @@ class BucketOrderSampler(chainer.iterators.OrderSampler):  # type: ignore[misc]
 
     def __call__(self, current_order: Any, current_position: int) -> Indices:
         size = len(current_order)
-        if size != len(self.lengths):
-            raise ValueError(f"lengths has {len(self.lengths)} entries for {size} examples")
+        self._check_size(size)
         # The first examples complete the batch that began at `current_position` in the last epoch.
         head = (current_position - size) % self.batch_size if current_position else 0
         return self._arrange(numpy.arange(size), head)
@@ -67,6 +66,10 @@ class BucketOrderSampler(chainer.iterators.OrderSampler):  # type: ignore[misc]
     def reorder(self, indices: Any) -> Indices:
         """Orders the rest of an epoch, when shuffling starts in the middle of one."""
         return self._arrange(indices, 0)
+
+    def _check_size(self, size: int) -> None:
+        if size != len(self.lengths):
+            raise ValueError(f"lengths has {len(self.lengths)} entries for {size} examples")
 
     def _arrange(self, indices: Any, head: int) -> Indices:
         order: Indices = numpy.random.permutation(indices)

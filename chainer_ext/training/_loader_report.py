@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from typing import Any
 
@@ -13,7 +14,7 @@ from chainer_ext.training._targets import PRIORITY_FIRST, is_follower
 class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
     """Reports ``loader/examples_per_sec``, and ``loader/wait``: the share of time in ``next()``.
 
-    Both are reported as (value, seconds) pairs, so that the means that LogReport and PlotReport
+    Both are reported as (value, weight) pairs, so that the means that LogReport and PlotReport
     take are totals over their interval.
 
     Args:
@@ -40,11 +41,12 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
     def __call__(self, trainer: Any) -> None:
         last, self._last = self._last, self._read()
         seconds, examples, waited = (now - then for now, then in zip(self._last, last))
+        weight = math.ceil(seconds * 1e6)  # Chainer cannot load a sum of weights that is a float.
         if examples:
             chainer.report(
                 {
-                    f"{self._prefix}/examples_per_sec": (examples / seconds, seconds),
-                    f"{self._prefix}/wait": (waited / seconds, seconds),
+                    f"{self._prefix}/examples_per_sec": (examples / seconds, weight),
+                    f"{self._prefix}/wait": (waited / seconds, weight),
                 }
             )
 

@@ -1,0 +1,57 @@
+import json
+import sys
+
+import pytest
+from support import ROOT, run, run_ranks
+
+EXAMPLES = ROOT / "examples"
+
+
+def example(name, out, *arguments):
+    done = run(sys.executable, EXAMPLES / name, "--out", out, *arguments)
+    assert done.stderr == ""
+    return json.loads((out / "log").read_text())
+
+
+def column(log, key):
+    return [entry[key] for entry in log if key in entry]
+
+
+def test_sortagrad(tmp_path):
+    small = "--words", 1024, "--epochs", 3
+    log = example("sortagrad.py", tmp_path, *small)
+    lengths, losses = column(log, "main/length"), column(log, "validation/main/loss")
+    assert lengths[:8] == lengths[8:16] == sorted(lengths[:8])
+    assert min(lengths[16:]) > lengths[4]
+    assert losses[-1] < losses[0]
+    assert (tmp_path / "sortagrad.png").read_bytes().startswith(b"\x89PNG")
+
+    resumed = example("sortagrad.py", tmp_path, *small, "--resume", tmp_path / "epoch_1.npz")
+    assert column(resumed, "main/loss") == column(log, "main/loss")
+
+
+@pytest.mark.parametrize("device", [-1, pytest.param(0, marks=pytest.mark.gpu)])
+def test_bootstrap(device, tmp_path):
+    log = example("bootstrap.py", tmp_path, "--iterations", 160, "--device", device)
+    assert column(log, "iteration") == [5, 10, 20, 40, 80, 160]
+    assert log[-1]["validation/main/accuracy"] > 0.9
+    assert len(list(tmp_path.glob("snapshot_iter_*"))) == 6
+
+
+@pytest.mark.gpu
+def test_sortagrad_on_a_gpu(tmp_path):
+    log = example("sortagrad.py", tmp_path, "--words", 1024, "--epochs", 3, "--device", 0)
+    assert column(log, "validation/main/loss")[-1] < column(log, "validation/main/loss")[0]
+
+
+def test_curriculum(tmp_path):
+    assert example("curriculum.py", tmp_path, "--epochs", 8)[-1]["validation/main/accuracy"] > 0.8
+
+
+def test_multi_node(tmp_path):
+    def weights(out, epochs):
+        done = run_ranks(EXAMPLES / "multi_node.py", "--out", tmp_path / out, "--epochs", epochs)
+        return done.stdout.split()[-2:]
+
+    whole, first, resumed = weights("whole", 4), weights("broken", 1), weights("broken", 4)
+    assert whole == resumed == [whole[0]] * 2 != first
