@@ -19,7 +19,7 @@ from workloads import mlp_update
 def isolated(function, module=None, watch_memory=False):
     """Returns what `function` returns, and the peak in bytes that its processes added."""
     receiver, sender = multiprocessing.Pipe(duplex=False)
-    baseline = peak = _memory()
+    baseline = peak = memory()
     if (pid := os.fork()) == 0:
         os.setsid()
         try:
@@ -38,7 +38,7 @@ def isolated(function, module=None, watch_memory=False):
         while not receiver.poll(0.05 if watch_memory else 5):
             if time.monotonic() > deadline:
                 raise TimeoutError("a contender hangs")
-            peak = max(peak, _memory()) if watch_memory else peak
+            peak = max(peak, memory()) if watch_memory else peak
         return receiver.recv(), peak - baseline
     finally:
         # Python's resource tracker ignores SIGTERM, and then removes what peers leave in /dev/shm.
@@ -53,7 +53,7 @@ def _is_running(process):
         return process.status() != psutil.STATUS_ZOMBIE
 
 
-def _memory():
+def memory():
     """Proportional set size, which counts a shared page once over all the processes."""
     total = 0
     for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:

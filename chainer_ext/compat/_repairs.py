@@ -101,3 +101,13 @@ _repair(
     "serializer, root=self.rank_master)",
     "chainer.serializers.DictionarySerializer(), root=self.rank_master)",
 )
+
+# On any stack, the writers that save in the background read the weights while training goes on.
+# The snapshot then silently mixes several iterations.
+_WRITERS = "chainer.training.extensions.snapshot_writers"
+_repair(
+    _WRITERS,
+    "create_worker(filename, outdir, target",
+    "create_worker(filename, outdir, _shims.own(target)",
+)
+_repair(_WRITERS, "filename, outdir, target])", "filename, outdir, _shims.own(target)])")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy
 from numpy.typing import NDArray
+
+own = copy.deepcopy
 
 SCALAR_TYPES = {
     "int": [numpy.int8, numpy.int16, numpy.int32, numpy.int64],

@@ -2,6 +2,7 @@
 
 import io
 import math
+import threading
 import warnings
 from importlib import util
 from pathlib import Path
@@ -157,6 +158,24 @@ def test_chainermn_unpacks_gradients_of_another_dtype():
     parameter, buffer = chainer.Parameter(numpy.ones(2, "f")), Buffer()
     unpack_params([parameter], "data", buffer, numpy.float16, False)
     assert [(array.dtype, array.tolist()) for array in buffer] == [("f2", [1, 1])]
+
+
+@pytest.mark.parametrize("writer", ["ThreadWriter", "ThreadQueueWriter"])
+def test_background_writers_save_the_weights_of_their_own_iteration(writer, tmp_path):
+    trained_on = threading.Event()
+
+    def save_late(path, target):
+        trained_on.wait()
+        chainer.serializers.save_npz(path, target)
+
+    write = getattr(chainer.training.extensions.snapshot_writers, writer)(save_late)
+    link = L.Linear(1, 1, initialW=1)
+    write("saved", str(tmp_path), chainer.serializers.npz.serialize(link))
+    link.W.array += 1
+    trained_on.set()
+    write.finalize()
+    with numpy.load(tmp_path / "saved") as saved:
+        assert saved["W"] == 1
 
 
 def test_importing_leaves_no_fakes_and_no_warnings(tmp_path):

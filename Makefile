@@ -1,0 +1,26 @@
+# Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
+PYTHON ?= python3
+
+.PHONY: example test lint tox benchmark
+
+example: .venv-examples/ready
+	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
+
+test: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+lint: .venv-lint/ready
+	.venv-lint/bin/ruff check .
+	.venv-lint/bin/ruff format --check .
+	.venv-lint/bin/mypy
+
+tox: .venv-lint/ready
+	.venv-lint/bin/tox $(ARGS)
+
+benchmark: .venv-benchmark/ready
+	.venv-benchmark/bin/python benchmarks/loaders.py $(ARGS)
+
+.venv-%/ready: pyproject.toml setup.py chainer_ext/compat/_startup.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
+	touch $@
