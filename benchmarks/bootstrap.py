@@ -6,17 +6,17 @@ from statistics import median
 
 import numpy
 
-import chainer_ext
+from chainer_ext import BootstrapDataset, ToggleableShufflingSerialIterator, unwrap_batch
 
 ROWS, VIRTUAL, REAL, BATCHES = 10_000_000, 100_000, 10_000, 500
 
 
 def serve(features, labels, epochs=1, **options):
     """Everything from construction to the last batch, each epoch's permutation included."""
-    dataset = chainer_ext.BootstrapDataset(features, labels, BATCHES, VIRTUAL, REAL, **options)
-    iterator = chainer_ext.ToggleableShufflingSerialIterator(dataset, 1)
+    dataset = BootstrapDataset(features, labels, BATCHES, VIRTUAL, REAL, **options)
+    iterator = ToggleableShufflingSerialIterator(dataset, 1)
     for _ in range(epochs * BATCHES):
-        chainer_ext.unwrap_batch(iterator.next())
+        unwrap_batch(iterator.next())
 
 
 def seconds(function):
@@ -35,7 +35,7 @@ def main():
     print(f"peak beyond the data: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB, target 120")
     tracemalloc.stop()
 
-    dataset = chainer_ext.BootstrapDataset(features, labels, BATCHES, VIRTUAL, REAL)
+    dataset = BootstrapDataset(features, labels, BATCHES, VIRTUAL, REAL)
     ready = [dataset.indices(i) for i in range(BATCHES)]
     gathers = {
         "column[indices]": lambda: all(len((features[i], labels[i])) for i in ready),
@@ -50,9 +50,8 @@ def main():
             ratios[name].append(seconds(gather) / ours)
     print(f"an epoch takes {ours:.2f} s")
     for name, values in ratios.items():
-        print(
-            f"speed over {name}: {median(values):.2f} ({min(values):.2f}-{max(values):.2f}), target 0.8"
-        )
+        spread = f"{min(values):.2f}-{max(values):.2f}"
+        print(f"speed over {name}: {median(values):.2f} ({spread}), target 0.8")
 
 
 if __name__ == "__main__":

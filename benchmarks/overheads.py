@@ -11,7 +11,7 @@ from statistics import median
 
 import chainer
 import numpy
-from contenders import CHAINER, bare
+from contenders import CHAINER, bare, index_batches
 from measure import memory, rate
 from workloads import WORKLOADS
 
@@ -23,17 +23,19 @@ def build(name, length):
 
 def in_turn(*sources):
     """The median seconds a batch of each source."""
-    rounds = [[1 / rate(source, 0.6) for source in sources] for _ in range(7)]
+    rounds = [[1 / rate(source, 0.1) for source in sources] for _ in range(40)]
     return numpy.median(rounds, axis=0)
 
 
 def hook():
-    code = (
-        "import time, _chainer_ext_bundle as hook; began = time.perf_counter(); hook.start();"
-        "print(time.perf_counter() - began)"
-    )
+    code = """if True:
+        import os, time, _chainer_ext_bundle as hook
+        del os.environ["CHAINER_EXT_HOOK"]
+        began = time.perf_counter()
+        hook.start()
+        print(time.perf_counter() - began)
+    """
     options = {"env": {**os.environ, "CHAINER_EXT_HOOK": "0"}}
-    code = "import os; del os.environ['CHAINER_EXT_HOOK'];" + code
     times = [
         float(subprocess.check_output([sys.executable, "-c", code], **options)) for _ in range(9)
     ]
@@ -52,8 +54,17 @@ def rows():
     dataset, workload = build("arrays", 60_000), WORKLOADS["arrays"]
     sources = {name: contender(dataset, workload, True) for name, contender in CHAINER.items()}
     sources["bare gather"] = bare(dataset, workload, True)
-    sources["bare gather and a list of its rows"] = (
-        (list(zip(x, t.flat)), x, t) for x, t in bare(dataset, workload, True)
+    x, t = dataset._datasets
+    sources["bare gather, and a list of the dataset's rows"] = (
+        (
+            list(zip([x[i] for i in rows.tolist()], (labels := t.take(rows)).flat)),
+            x.take(rows, 0),
+            labels,
+        )
+        for rows in index_batches(dataset, workload, True)
+    )
+    sources["bare gather, and a list of the copy's rows"] = (
+        (list(zip(a, b.flat)), a, b) for a, b in bare(dataset, workload, True)
     )
     times = in_turn(*sources.values())
     for name, time in zip(sources, times):

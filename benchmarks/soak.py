@@ -69,6 +69,7 @@ def main():
             if number % (args.batches // 10) == 0:
                 samples.append(footprint())
                 show(number, samples[-1])
+    x = victim = None  # These hold a slab and a process's descriptors.
     show("after", after := footprint())
     print(f"{len(deaths)} workers replaced, {time.perf_counter() - began:.0f} s")
 

@@ -45,17 +45,9 @@ def _digest(purpose: str, numbers: tuple[int, ...]) -> bytes:
     return hashlib.sha256(" ".join([purpose, *map(str, numbers)]).encode()).digest()
 
 
-def _bits(purpose: str, numbers: tuple[int, ...]) -> numpy.random.PCG64:
+def bits(purpose: str, *numbers: int) -> numpy.random.PCG64:
+    """Random bits that NumPy promises to keep the same in every version."""
     return numpy.random.PCG64(int.from_bytes(_digest(purpose, numbers), "little"))
-
-
-def generator(purpose: str, *numbers: int) -> numpy.random.Generator:
-    return numpy.random.Generator(_bits(purpose, numbers))
-
-
-def stable_generator(purpose: str, *numbers: int) -> numpy.random.RandomState:
-    """A generator whose draws NumPy promises to keep the same in every version."""
-    return numpy.random.RandomState(_bits(purpose, numbers))
 
 
 def seed_globals(purpose: str, *numbers: int) -> None:
@@ -66,8 +58,8 @@ def seed_globals(purpose: str, *numbers: int) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _twister_memory(bits: numpy.random.MT19937) -> Any:
-    return (ctypes.c_char * _MT19937_BYTES).from_address(bits.ctypes.state_address)
+def _twister_memory(twister: numpy.random.MT19937) -> Any:
+    return (ctypes.c_char * _MT19937_BYTES).from_address(twister.ctypes.state_address)
 
 
 class KeptGlobals:
@@ -80,11 +72,11 @@ class KeptGlobals:
     def __enter__(self) -> None:
         self._python = random.getstate()
         self._memory = None
-        bits = NUMPY_GLOBAL._bit_generator
-        if type(bits) is not numpy.random.MT19937:
+        twister = NUMPY_GLOBAL._bit_generator
+        if type(twister) is not numpy.random.MT19937:
             self._numpy = NUMPY_GLOBAL.get_state(legacy=False)
             return
-        self._memory = _twister_memory(bits)
+        self._memory = _twister_memory(twister)
         self._bytes = self._memory.raw
         # Normal deviates are made in pairs. A draw that uses no bits was the spare of a pair.
         normal = NUMPY_GLOBAL.standard_normal()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from typing import Any
 
@@ -18,8 +17,7 @@ _in_flight: deque[tuple[Any, Any]] = deque()
 
 
 def is_gpu_array(value: Any) -> bool:
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(value, cupy.ndarray)
+    return isinstance(value, chainer.backends.cuda.ndarray)
 
 
 def get_device(spec: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -42,7 +43,7 @@ def is_plain(dtype: numpy.dtype[Any]) -> bool:
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """Applies `function` to whatever in `nest` is not a tuple, list or dict."""
     if isinstance(nest, dict):
-        result = nest.copy()
+        result = copy.copy(nest)
         result.update({key: map_leaves(function, value) for key, value in nest.items()})
         return result
     if type(nest) in (tuple, list):

@@ -36,6 +36,8 @@ class BootstrapDataset(EpochDataset):
         validation: The held-out rows in batches of `virtual_batch_size`, or None if there are none.
     """
 
+    _EPOCHS_KEPT = 1  # Each takes 8 bytes a row.
+
     def __init__(
         self,
         features: Any,
@@ -93,23 +95,20 @@ class BootstrapDataset(EpochDataset):
         return self._source[self.indices(index)]
 
     def prepare_epoch(self, epoch: int) -> NDArray[Any]:
-        rows = self._source.training_rows()
-        if self._scheme != "replacement":
-            _seeding.stable_generator("rows", self.seed, _seeding.rank(), epoch).shuffle(rows)
-        return rows
+        return self._source.training_rows(_seeding.bits("rows", self.seed, _seeding.rank(), epoch))
 
     def indices(self, index: int) -> NDArray[numpy.intp]:
         """The row numbers of an item in the current epoch."""
         index = _checks.position(index, self._count)
         rows: NDArray[Any] = self.epoch_state
         if self._scheme == "partition":
-            rows = rows[index * self._size : (index + 1) * self._size]
+            rows = rows[index * self._size : (index + 1) * self._size].copy()
         elif self._scheme == "replacement":
             rows = rows.take(self.rng(index).integers(len(rows), size=self._size))
         else:
             blocks = rows[: len(rows) - len(rows) % self._block].reshape(-1, self._block)
             rows = blocks[self.rng(index).choice(len(blocks), self._size // self._block, False)]
-        return rows.astype(numpy.intp).ravel()
+        return rows.ravel()
 
     def out_of_bag(self) -> NDArray[numpy.intp]:
         """The training rows that no item of the current epoch uses, in ascending order."""
@@ -132,4 +131,4 @@ class Validation(BatchedDataset):
 
     def indices(self, index: int) -> NDArray[numpy.intp]:
         """The row numbers of an item."""
-        return self._source.validation_rows()[self.rows(index)].astype(numpy.intp)
+        return self._source.validation_rows()[self.rows(index)].copy()

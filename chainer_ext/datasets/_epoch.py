@@ -32,6 +32,8 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         seed: Fixes `rng` and the hooks' randomness. None draws one from ``numpy.random``.
     """
 
+    _EPOCHS_KEPT = 2  # Prefetching goes back and forth over an epoch's end.
+
     def __init__(self, elapsed_epochs: int = 0, seed: int | None = None) -> None:
         self._first_epoch = self._own_epoch = _checks.whole("elapsed_epochs", elapsed_epochs, 0)
         self.seed = _seeding.resolve(seed)
@@ -52,7 +54,8 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     def rng(self, index: int) -> numpy.random.Generator:
         """A new generator fixed by the seed, the epoch, `index` and the MPI rank."""
         index = _checks.position(index, len(self)) if index < 0 else index
-        return _seeding.generator("example", self.seed, _seeding.rank(), self.elapsed_epochs, index)
+        bits = _seeding.bits("example", self.seed, _seeding.rank(), self.elapsed_epochs, index)
+        return numpy.random.Generator(bits)
 
     def prepare_epoch(self, epoch: int) -> Any:
         """Override to compute costly state for an epoch, which `epoch_state` then gives.
@@ -67,8 +70,8 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         key = self.seed, self.elapsed_epochs
         with _hook_lock:
             if key not in self._prepared:
-                # Two are kept, since prefetching goes back and forth over an epoch's end.
-                self._prepared = dict(list(self._prepared.items())[-1:])
+                for old in list(self._prepared)[::-1][self._EPOCHS_KEPT - 1 :]:
+                    del self._prepared[old]
                 with _seeding.KeptGlobals():
                     _seeding.seed_globals("prepare", *key)
                     self._prepared[key] = self.prepare_epoch(key[1])

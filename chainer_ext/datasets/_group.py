@@ -9,8 +9,9 @@ from typing import Any
 from chainer_ext._serializing import is_loading
 from chainer_ext.datasets._epoch import EpochDataset
 
-_WIDTH = 4096  # Of a longer container only the start is searched: it holds examples.
-_DEPTH = 2  # Containers within containers, between one dataset and the next.
+#: How long a container, and a container within one, may be to be searched. A longer one holds
+#: examples, and only its first is looked at.
+_WIDTHS = (4096, 16)
 
 
 def parts_of(dataset: Any) -> Iterator[Any]:
@@ -26,11 +27,10 @@ def parts_of(dataset: Any) -> Iterator[Any]:
         slots = [name for kind in type(part).__mro__ for name in vars(kind).get("__slots__", ())]
         held = [*getattr(part, "__dict__", {}).values(), *(getattr(part, s, None) for s in slots)]
         todo += [(item, 0) for item in reversed(held)]
-        if isinstance(part, (tuple, list, dict)) and depth < _DEPTH:
+        if isinstance(part, (tuple, list, dict)) and depth < len(_WIDTHS):
             items = part.values() if isinstance(part, dict) else part
-            todo += [
-                (item, depth + 1) for item in islice(items, _WIDTH if len(part) <= _WIDTH else 1)
-            ][::-1]
+            count = len(part) if len(part) <= _WIDTHS[depth] else 1
+            todo += reversed([(item, depth + 1) for item in islice(items, count)])
 
 
 class EpochGroup:

@@ -11,6 +11,8 @@ from chainer_ext import _checks, _seeding
 from chainer_ext.batching._devices import gather, get_device, is_gpu_array, send
 from chainer_ext.batching._structure import leaves, map_leaves
 
+_CHUNK = 8192  # Rows whose temporaries stay in the processor's cache.
+
 
 class Source:
     """Features and labels, each an array or a nest of arrays. The seed fixes the split."""
@@ -35,25 +37,34 @@ class Source:
         gathered = iter(gather(list(leaves(self.data)), rows))
         return map_leaves(lambda _: next(gathered), self.data)
 
-    def _all_rows(self) -> NDArray[Any]:
-        return numpy.arange(self.length, dtype=numpy.int32 if self.length < 2**31 else numpy.int64)
-
     def validation_rows(self) -> NDArray[Any]:
         if self.seed not in self._validation:
-            rows = numpy.empty(0, numpy.intp)
+            rows = numpy.empty(0, numpy.int64)
             if self.validation_size:
-                rows = self._all_rows()
-                _seeding.stable_generator("validation", self.seed).shuffle(rows)
+                rows = self._permuted(_seeding.bits("validation", self.seed), last=rows)
             self._validation = {self.seed: numpy.sort(rows[: self.validation_size])}
         return self._validation[self.seed]
 
-    def training_rows(self) -> NDArray[Any]:
-        """A new array of the other rows, made without a second one of that size."""
-        held_out = self.validation_rows()
-        count = self.length - len(held_out)
-        rows = self._all_rows()
-        rows[held_out[held_out < count]] = numpy.setdiff1d(rows[count:], held_out, True)
-        return rows[:count]
+    def training_rows(self, bits: numpy.random.PCG64) -> NDArray[Any]:
+        """The other rows, in random order."""
+        rows = self._permuted(bits, last=self.validation_rows())
+        return rows[: self.length - self.validation_size]
+
+    def _permuted(self, bits: numpy.random.PCG64, last: NDArray[Any]) -> NDArray[Any]:
+        """Sorts the rows by random keys, which NumPy 2 does several times faster than a shuffle.
+
+        A row's number is the low bits of its key, so that one array is all the memory it takes.
+        """
+        width = numpy.uint64(self.length.bit_length())
+        keys = numpy.empty(self.length, numpy.uint64)
+        for start in range(0, self.length, _CHUNK):
+            rows = numpy.arange(start, min(start + _CHUNK, self.length), dtype=numpy.uint64)
+            random = bits.random_raw(len(rows)) >> width + numpy.uint64(1)
+            numpy.bitwise_or(random << width, rows, out=keys[start : start + _CHUNK])
+        keys[last] |= numpy.uint64(1 << 63)
+        keys.sort()
+        keys &= numpy.uint64((1 << int(width)) - 1)
+        return keys.view(numpy.int64)
 
 
 def _as_arrays(name: str, value: Any) -> Any:

@@ -140,7 +140,8 @@ def _with_new_order(state: State, sampler: Sampler, position: int) -> State:
 
 
 def _permute(lap: Lap, values: Any) -> Indices:
-    generator = _seeding.stable_generator("order", lap.seed, lap.passes, lap.attempt)
+    # RandomState, because NumPy may change what a Generator draws.
+    generator = numpy.random.RandomState(_seeding.bits("order", lap.seed, lap.passes, lap.attempt))
     return numpy.asarray(generator.permutation(values), numpy.intp)
 
 

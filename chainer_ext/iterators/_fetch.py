@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing, nullcontext
 from typing import Any, NoReturn
 
 import chainer
@@ -12,12 +13,11 @@ import numpy
 from chainer_ext import _seeding
 from chainer_ext.batching import concat_examples
 from chainer_ext.batching._batch import ConvertedBatch
-from chainer_ext.batching._structure import detach, leaves
 from chainer_ext.batching._table import as_table
+from chainer_ext.datasets._bootstrap import BootstrapDataset, Validation
 from chainer_ext.datasets._epoch import current_pass
 from chainer_ext.iterators._cursor import Indices, Segment
-
-_UNKNOWN = object()
+from chainer_ext.iterators._refills import RefillGuard
 
 
 class Fetcher:
@@ -34,9 +34,9 @@ class Fetcher:
         self.table = as_table(dataset)
         self.only_stacks = converter in (concat_examples, chainer.dataset.concat_examples)
         self._arguments = (None,) if converter is not None and _takes_device(converter) else ()
-        self._runs_user_code = not (self.table is not None or _is_stored(dataset))
-        self._first: Any = _UNKNOWN
-        self._refills: bool | None = None if self._runs_user_code else False
+        self._is_stored = _is_stored(dataset)
+        self._runs_user_code = type(dataset) not in (BootstrapDataset, Validation)
+        self._guard = RefillGuard()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, (self.dataset, self.converter)
@@ -49,54 +49,35 @@ class Fetcher:
                 arrays = self.table.layout.join(self.table.gather(indices))
                 return ConvertedBatch(arrays, len(indices))
             batch: Any = self.table.batch(join(segments))
-        elif not self._runs_user_code:
-            batch = [self.dataset[index] for index in join(segments).tolist()]
+        elif self._is_stored:
+            dataset = self.dataset
+            batch = [dataset[index] for index in join(segments).tolist()]
         else:
-            with _seeding.KeptGlobals():
-                examples = self.examples(segments)
-                try:
-                    batch = list(examples if self._refills is False else map(self._guard, examples))
-                finally:
-                    examples.close()
+            kept = _seeding.KeptGlobals() if self._runs_user_code else nullcontext()
+            with kept, closing(self.examples(segments)) as examples:
+                batch = self._guard.collect(examples)
         return self.convert(batch, segments) if convert else batch
 
-    def examples(self, segments: list[Segment]) -> Any:
+    def examples(self, segments: list[Segment]) -> Generator[Any, None, None]:
         """Yields the examples, having seeded the global generators. Close it when done."""
+        dataset = self.dataset
         for segment in segments:
-            _seed("examples", segment)
+            if self._runs_user_code:
+                _seed("examples", segment)
             token = current_pass.set(segment.lap.passes)
+            index = None
             try:
-                yield from self._read(segment.indices)
+                # Asked of the type: a wrapper's __getattr__ would offer that of the dataset inside.
+                if hasattr(type(dataset), "__getitems__"):
+                    yield from _read_at_once(dataset, segment.indices.tolist())
+                else:
+                    for index in segment.indices.flat:  # NumPy integers, as stock passes.
+                        yield dataset[index]
+            except Exception as error:
+                where = describe(segment.indices) if index is None else f"index {index}"
+                _raise_with_note(error, f"while loading {where} of {type(dataset).__name__}")
             finally:
                 current_pass.reset(token)
-
-    def _read(self, indices: Indices) -> Iterator[Any]:
-        dataset = self.dataset
-        index = None
-        try:
-            # Asked of the type: a wrapper's __getattr__ would offer that of the dataset inside.
-            if hasattr(type(dataset), "__getitems__"):
-                examples = dataset.__getitems__(indices.tolist())
-                if len(examples) != len(indices):
-                    raise ValueError(
-                        f"__getitems__ returned {len(examples)} examples for {len(indices)} indices"
-                    )
-                yield from examples
-            else:
-                for index in indices.flat:  # NumPy integers, as stock passes.
-                    yield dataset[index]
-        except Exception as error:
-            where = describe(indices) if index is None else f"index {index}"
-            _raise_with_note(error, f"while loading {where} of {type(dataset).__name__}")
-
-    def _guard(self, example: Any) -> Any:
-        """Copies examples until the first two have shown whether the dataset refills a buffer."""
-        if self._refills is None and self._first is _UNKNOWN:
-            self._first = example
-        elif self._refills is None:
-            self._refills = _overlap(self._first, example)
-            self._first = None
-        return example if self._refills is False else detach(example)
 
     def convert(self, batch: list[Any], segments: list[Segment]) -> ConvertedBatch:
         assert self.converter is not None
@@ -112,6 +93,14 @@ class Fetcher:
             _raise_with_note(error, f"while converting {describe(join(segments))}")
         finally:
             current_pass.reset(token)
+
+
+def _read_at_once(dataset: Any, indices: list[int]) -> Any:
+    count = len(indices)
+    examples = dataset.__getitems__(indices)
+    if len(examples) != count:
+        raise ValueError(f"__getitems__ returned {len(examples)} examples for {count} indices")
+    return examples
 
 
 def join(segments: list[Segment]) -> Indices:
@@ -154,23 +143,10 @@ def _takes_device(converter: Callable[..., Any]) -> bool:
 
 
 def _is_stored(dataset: Any) -> bool:
-    """Whether the examples lie ready in Python's own containers, so that no seeding is needed."""
+    """Whether the examples lie ready in containers, so that no seeding is needed."""
     kind = type(dataset)
     if kind is chainer.datasets.SubDataset:
         return _is_stored(dataset._dataset)
     if kind is chainer.datasets.TupleDataset:
         return all(map(_is_stored, dataset._datasets))
     return kind in (list, tuple, range, numpy.ndarray)
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    if first is second and isinstance(first, (list, dict)):
-        return True
-    return any(
-        isinstance(a, numpy.ndarray) and isinstance(b, numpy.ndarray) and _same_start(a, b)
-        for a, b in zip(leaves(first), leaves(second))
-    )
-
-
-def _same_start(a: Any, b: Any) -> bool:
-    return bool(a.size) and a.ctypes.data == b.ctypes.data

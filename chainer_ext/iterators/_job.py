@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import marshal
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import numpy
@@ -68,13 +69,10 @@ class LoadJob:
                     f"cannot be sent from a worker: {error}"
                 ) from error
 
-        examples = fetcher.examples(segments)
-        try:
+        with closing(fetcher.examples(segments)) as examples:
             if not convert:
                 return stack(examples, len(indices), outbox.empty, freeze)
             # Stack in shared memory only what the converter will return as it is.
             empty = outbox.empty if fetcher.only_stacks else numpy.empty
             stacked = stack(examples, len(indices), empty, lambda example, _: detach(example))
-        finally:
-            examples.close()
         return fetcher.convert(to_batch(stacked), segments)

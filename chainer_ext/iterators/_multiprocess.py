@@ -7,6 +7,7 @@ the pool then drops it. So nothing has to remember to invalidate anything.
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import sys
@@ -70,7 +71,7 @@ class ToggleableShufflingMultiprocessIterator(
         self.n_processes = _checks.whole("n_processes", n_processes or _usable_cpus())
         self.n_prefetch = max(_checks.whole("n_prefetch", n_prefetch, minimum=0), 1)
         self.shared_mem = shared_mem
-        if dataset_timeout is not None:
+        if dataset_timeout not in (None, 0, math.inf):
             dataset_timeout = _checks.above("dataset_timeout", dataset_timeout)
         self.dataset_timeout = dataset_timeout
         if maxtasksperchild is not None:

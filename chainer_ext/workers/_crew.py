@@ -169,7 +169,6 @@ class Crew:
         del self._workers[worker.channel.socket.fileno()]
         for ticket in worker.tickets:
             ticket.worker, ticket.begun = None, False
-        worker.tickets.clear()
         self.has_orphans = True
         return worker.reap(patience=1.0)
 

@@ -148,6 +148,8 @@ class Pool:
 
     def close(self) -> None:
         """Ends the workers. Safe from any thread, and from a signal handler."""
+        if self._closed:  # Also at the interpreter's very end, when modules are gone.
+            return
         self._closed = True
         # A `take` in progress sees the flag within a tick, and stops the workers itself.
         if self._lock.acquire(timeout=1.0):

@@ -103,6 +103,7 @@ class Worker:
         self.channel.close()
         self._lifeline.close()
         self.process = None
+        self.tickets.clear()  # They point back here, and a cycle would hold on to the slabs.
 
 
 def describe_exit(code: int | None) -> str:

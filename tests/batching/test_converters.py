@@ -2,6 +2,7 @@ import copy
 import pickle
 import random
 import warnings
+from importlib import util
 
 import chainer
 import numpy
@@ -176,7 +177,7 @@ def test_unwrap_batch():
         unwrap_batch([item, item])
 
 
-@pytest.mark.skipif(chainer.backends.cuda.available, reason="CuPy is installed")
+@pytest.mark.skipif(bool(util.find_spec("cupy")), reason="CuPy is installed")
 @pytest.mark.parametrize("device", [0, numpy.int64(1), "0", "@cupy:0"])
 @pytest.mark.parametrize("converter", [concat_examples, unwrap_batch])
 def test_a_gpu_without_cupy(converter, device):

@@ -153,6 +153,12 @@ def test_a_dataset_that_refills_one_buffer(make, wrap, batch_size, converter):
     assert_same(examples, [wrap(numpy.full(2000, i)) for i in range(8)])
 
 
+def test_the_serial_iterator_otherwise_serves_the_datasets_own_objects():
+    examples = [{"x": numpy.zeros(2)} for _ in range(4)]
+    served = flat(Serial(Computed(4, examples.__getitem__), 2, shuffle=False), 2)
+    assert list(map(id, served)) == list(map(id, examples))
+
+
 def shared_bytes():
     return sum(m.size for m in psutil.Process().memory_maps() if m.path.startswith("/dev/shm"))
 
@@ -169,7 +175,7 @@ def test_large_arrays_travel_in_shared_memory(case):
         batch = iterator.next()
     assert shared_bytes() - before >= 4 * BIG.nbytes
     del batch
-    assert footprint()[2] == before
+    assert shared_bytes() == before
 
 
 def test_3000_batches_can_be_kept():
