@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import Computed, Multiprocess, assert_same, flat
+from support import Computed, Multiprocess, Serial, assert_same, flat
 
 import chainer_ext
 
