@@ -24,6 +24,7 @@ def isolated(function, module=None, watch_memory=False):
         os.setsid()
         try:
             warnings.simplefilter("ignore")
+            os.environ["PYTHONWARNINGS"] = "ignore"  # For the resource tracker.
             if module:
                 importlib.import_module({"spdl": "spdl.pipeline"}.get(module, module))
             result = function()
