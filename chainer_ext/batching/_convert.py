@@ -9,7 +9,7 @@ import numpy
 
 from chainer_ext.batching._batch import Batch, ConvertedBatch
 from chainer_ext.batching._devices import get_device, send
-from chainer_ext.batching._structure import is_plain
+from chainer_ext.batching._structure import Layout, is_plain
 
 
 def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
@@ -30,12 +30,15 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     columns = batch.take_columns() if isinstance(batch, Batch) else None
     if columns is None:
         return send(chainer.dataset.concat_examples(batch, None, padding), device)
+    return send(join_columns(batch.layout, columns, padding), device)
 
-    # Stacked rows have no gaps to pad. Python's numbers and strings are Chainer's to convert.
-    for i, fill in enumerate(batch.layout.spread(padding, len(columns))):
-        if isinstance(columns[i], list):
+
+def join_columns(layout: Layout, columns: list[Any], padding: Any = None) -> Any:
+    """What `concat_examples` gives for stacked rows, which have no gaps to pad."""
+    for i, fill in enumerate(layout.spread(padding, len(columns))):
+        if isinstance(columns[i], list):  # Python's numbers or strings.
             columns[i] = _concat_values(columns[i], fill)
-    return send(batch.layout.join(columns), device)
+    return layout.join(columns)
 
 
 def _concat_values(values: list[Any], padding: Any) -> Any:

@@ -39,28 +39,21 @@ def stack(
     if not fields or not all(map(_is_stackable, fields)):
         return [keep(example, row) for row, example in enumerate(examples)]
 
-    # For each field: its column, type, shape and dtype. Immutable values need only a list.
-    slots: list[tuple[Any, Any, Any, Any]] = [
-        (empty((count, *x.shape), x.dtype), type(x), x.shape, x.dtype)
+    # For each field: its key, column, type, shape and dtype. Immutable values need only a list.
+    slots: list[tuple[Any, Any, Any, Any, Any]] = [
+        (key, empty((count, *x.shape), x.dtype), type(x), x.shape, x.dtype)
         if type(x) in _ARRAYS
-        else ([None] * count, type(x), None, None)
-        for x in fields
+        else (key, [None] * count, type(x), None, None)
+        for key, x in zip(layout.keys or range(len(fields)), fields)
     ]
-    columns = [slot[0] for slot in slots]
+    is_bare, width, keys = layout.kind is None, len(slots), layout.keys
+    # This loop is the loader's cost for each example, hence no calls and no helper objects.
     for row, example in enumerate(examples):
-        if type(example) is not kind:
+        fields = (example,) if is_bare else example
+        if type(example) is not kind or len(fields) != width or (keys and tuple(fields) != keys):
             break
-        if kind is tuple:
-            fields = example
-        elif kind is not dict:
-            fields = (example,)
-        elif tuple(example) == layout.keys:
-            fields = example.values()
-        else:
-            break
-        if len(fields) != len(slots):
-            break
-        for x, (column, type_, shape, dtype) in zip(fields, slots):
+        for key, column, type_, shape, dtype in slots:
+            x = fields[key]
             if type(x) is not type_ or (
                 shape and (x.shape != shape or (x.dtype is not dtype and not _same(x.dtype, dtype)))
             ):
@@ -72,10 +65,10 @@ def stack(
     else:
         return layout, [
             numpy.array(column, type_) if type_ in _NUMBERS else column
-            for column, type_, _, _ in slots
+            for _, column, type_, _, _ in slots
         ]
 
-    stacked = layout.rows([column[:row] for column in columns])
+    stacked = layout.rows([slot[1][:row] for slot in slots])
     return [keep(x, row) for row, x in enumerate(chain(stacked, [example], examples))]
 
 

@@ -69,6 +69,23 @@ class ToggleableShuffling:
 
     def __next__(self) -> Any:
         began = time.perf_counter()
+        try:
+            batch = self._advance()
+        except StopIteration as error:  # It would pass for the end of the data.
+            raise RuntimeError("StopIteration was raised by a sampler or a hook") from error
+        if type(batch) is Failure:
+            try:
+                raise batch.error
+            finally:
+                del batch  # Or a cycle through the traceback would keep the workers alive.
+        self.examples_served += len(batch)
+        self.seconds_waited += time.perf_counter() - began
+        return batch
+
+    def next(self) -> Any:
+        return self.__next__()
+
+    def _advance(self) -> Any:
         self._follow_dataset_size()
         before = self._state
         after, segments = _cursor.step(
@@ -86,17 +103,7 @@ class ToggleableShuffling:
         self._state = after
         if after.is_new_epoch:
             self._epoch_datasets.catch_up(after.lap.passes)
-        if type(batch) is Failure:
-            try:
-                raise batch.error
-            finally:
-                del batch  # Or a cycle through the traceback would keep the workers alive.
-        self.examples_served += len(batch)
-        self.seconds_waited += time.perf_counter() - began
         return batch
-
-    def next(self) -> Any:
-        return self.__next__()
 
     def _load_by_epoch(self, segments: list[Segment], after: State) -> Any:
         """Runs the datasets' ``on_epoch_end`` between the parts of a batch that spans epochs."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 
 from chainer_ext.batching._batch import ConvertedBatch
+from chainer_ext.batching._convert import join_columns
 from chainer_ext.batching._stacking import stack, to_batch
 from chainer_ext.batching._structure import detach
 from chainer_ext.iterators._cursor import Lap, Segment
@@ -75,4 +76,6 @@ class LoadJob:
             # Stack in shared memory only what the converter will return as it is.
             empty = outbox.empty if fetcher.only_stacks else numpy.empty
             stacked = stack(examples, len(indices), empty, lambda example, _: detach(example))
+        if fetcher.only_stacks and isinstance(stacked, tuple):
+            return ConvertedBatch(join_columns(*stacked), len(indices))
         return fetcher.convert(to_batch(stacked), segments)

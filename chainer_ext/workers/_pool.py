@@ -81,6 +81,9 @@ class Pool:
                 # Ctrl-C can land in the middle of any bookkeeping. Tasks can be run again.
                 self._stop()
                 raise
+            finally:
+                if self._closed:  # By a signal handler, which could not get the lock.
+                    self._stop()
 
     def _take(self, timeout: float | None, on_stall: Callable[[], None]) -> Any:
         crew = self._crew

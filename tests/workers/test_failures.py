@@ -106,13 +106,16 @@ def test_an_example_that_cannot_be_unpickled():
         assert iterator.next() == [2, 3]
 
 
-@pytest.mark.parametrize("where", ["dataset", "converter"])
+@pytest.mark.parametrize("where", ["dataset", "converter", "sampler"])
 def test_stop_iteration_does_not_end_the_epoch(make, where):
-    dataset, converter = Computed(8, at(5, lambda: next(iter([])))), None
-    if where == "converter":
-        dataset, converter = range(8), lambda batch: next(iter([]))
+    orders = iter([range(8)])
+    options = {
+        "dataset": {"dataset": Computed(8, at(5, lambda: next(iter([]))))},
+        "converter": {"converter": lambda batch: next(iter([]))},
+        "sampler": {"order_sampler": lambda *_: next(orders)},
+    }[where]
     with pytest.raises(RuntimeError, match="StopIteration"):
-        list(make(dataset, 2, repeat=False, converter=converter))
+        list(make(**{"dataset": range(8), "batch_size": 2, "repeat": False, **options}))
 
 
 DEATHS = {
