@@ -5,6 +5,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"  # Before NumPy loads.
 
 import argparse
+import contextlib
 import multiprocessing
 import platform
 from functools import partial
@@ -18,38 +19,47 @@ from contenders import CHAINER, PEERS, bare
 from workloads import WORKLOADS, fashion_mnist
 
 
+def take_turns(entrants, rounds):
+    """The examples a second of each entrant in each round."""
+    with contextlib.ExitStack() as stack:
+        runners = {
+            name: stack.enter_context(measure.Runner(*run)) for name, run in entrants.items()
+        }
+        turns = [{name: each.ask() for name, each in runners.items()} for _ in range(rounds + 1)]
+    return {name: [turn[name] for turn in turns[1:]] for name in entrants}
+
+
 def compare(dataset, workload, peers, rounds, seconds):
     """Returns, for each contender, its rate in each round, its start-up time and its memory."""
-    runs = {name: (contender, None, "") for name, contender in CHAINER.items()}
-    for name, (module, settings) in peers.items():
-        rates = {
-            label: measure.isolated(partial(measure.speed, c, dataset, workload, seconds), module)[
-                0
-            ]
-            for label, c in settings.items()
-        }
-        best = max(rates, key=rates.get)
-        runs[name] = settings[best], module, best
 
-    expected, _ = measure.isolated(partial(measure.first_batches, bare, dataset, workload))
-    results = {}
-    for name, (contender, module, label) in runs.items():
-        found, _ = measure.isolated(
+    def timed(contender, module):
+        return partial(measure.speeds, contender, dataset, workload, seconds), module
+
+    def delivered(contender, module=None):
+        return measure.first_value(
             partial(measure.first_batches, contender, dataset, workload), module
         )
-        numpy.testing.assert_equal(found, expected, err_msg=f"{name} delivers other data")
-        run = partial(measure.speed, contender, dataset, workload, seconds)
-        _, memory = measure.isolated(run, module, watch_memory=True)
-        results[name] = {"run": run, "module": module, "label": label, "memory": memory}
-    results["limit"] = {"run": partial(measure.limit, dataset, workload, seconds), "module": None}
 
-    for _ in range(rounds):
-        for result in results.values():
-            (rate, wait), _ = measure.isolated(result["run"], result["module"])
-            result.setdefault("rates", []).append(rate)
-            result.setdefault("waits", []).append(wait)
-    for result in results.values():
-        result["ratios"] = numpy.divide(result["rates"], results["stock"]["rates"])
+    chosen = {name: (contender, None, "") for name, contender in CHAINER.items()}
+    for name, (module, settings) in peers.items():
+        trial = {label: timed(contender, module) for label, contender in settings.items()}
+        rates = take_turns(trial, max(rounds // 5, 1))
+        best = max(rates, key=lambda label, rates=rates: median(rates[label]))
+        chosen[name] = settings[best], module, best
+
+    expected, results, entrants = delivered(bare), {"limit": {}}, {}
+    for name, (contender, module, label) in chosen.items():
+        numpy.testing.assert_equal(delivered(contender, module), expected, f"{name}'s data differs")
+        entrants[name] = timed(contender, module)
+        results[name] = {
+            "label": label,
+            "wait": median(measure.first_value(*entrants[name]) for _ in range(3)),
+            "memory": measure.peak_memory(*entrants[name]),
+        }
+    entrants["limit"] = (partial(measure.limits, dataset, workload, seconds),)
+    rates = take_turns(entrants, rounds)
+    for name, result in results.items():
+        result.update(rates=rates[name], ratios=numpy.divide(rates[name], rates["stock"]))
     return results
 
 
@@ -62,23 +72,25 @@ def print_table(title, table, names, cell):
 def speed_cell(name, result):
     if name == "stock":
         return f"{median(result['rates']):,.0f}/s"
-    ratios = result["ratios"]
-    return f"{median(ratios):.2f} ({min(ratios):.1f}-{max(ratios):.1f})"
+    low, middle, high = numpy.percentile(result["ratios"], [25, 50, 75])
+    return f"{middle:.2f} ({low:.1f}-{high:.1f})"
 
 
 def print_targets(table):
     print("\nTargets\n")
     for workload, results in table.items():
-        speed = {name: median(result["ratios"]) for name, result in results.items()}
-        goals = [("step 1 / stock", speed["step 1"], 0.95)]
+
+        def over(name, other, results=results):
+            return median(numpy.divide(results[name]["rates"], results[other]["rates"]))
+
+        goals = [("step 1 / stock", over("step 1", "stock"), 0.95)]
         if WORKLOADS[workload].target:
-            goals.append(("step 2 / stock", speed["step 2"], WORKLOADS[workload].target))
+            goals.append(("step 2 / stock", over("step 2", "stock"), WORKLOADS[workload].target))
         if WORKLOADS[workload].serial:
-            goals.append(("step 3 / limit", speed["step 3"] / speed["limit"], 0.8))
-        if peers := [speed[name] for name in PEERS if name in speed]:
-            goals.append(
-                ("ours / best peer", max(speed["step 2"], speed["step 3"]) / max(peers), 1)
-            )
+            goals.append(("step 3 / limit", over("step 3", "limit"), 0.8))
+        goals += [
+            (f"step 3 / {peer}", over("step 3", peer), 1) for peer in PEERS if peer in results
+        ]
         for what, value, goal in goals:
             verdict = "" if value >= goal else ": MISSED"
             print(f"{workload:9}{what:17}{value:6.2f}, target {goal}{verdict}")
@@ -103,8 +115,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.5, help="for each measurement")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=0.45, help="for each turn")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--chart", type=Path, default="result/performance.png")
     args = parser.parse_args()
@@ -123,12 +135,12 @@ def main():
         table[name] = compare(workload.build(*data), workload, peers, args.rounds, args.seconds)
 
     loaders = [*CHAINER, *peers]
-    print_table("Multiples of stock: median (range)", table, [*loaders, "limit"], speed_cell)
+    print_table("Multiples of stock: median (quartiles)", table, [*loaders, "limit"], speed_cell)
     print_table(
         "Milliseconds to the first batch",
         table,
         loaders,
-        lambda _, r: f"{median(r['waits']) * 1e3:.0f}",
+        lambda _, r: f"{r['wait'] * 1e3:.0f}",
     )
     print_table(
         "Peak MB beyond the dataset", table, loaders, lambda _, r: f"{r['memory'] / 1e6:.0f}"

@@ -1,4 +1,4 @@
-"""Runs one contender in a process of its own, so that none inherits another's threads or heap."""
+"""Runs each contender in a process of its own, so that none inherits another's threads or heap."""
 
 import contextlib
 import copy
@@ -16,37 +16,70 @@ from contenders import WORKERS, bare
 from workloads import mlp_update
 
 
-def isolated(function, module=None, watch_memory=False):
-    """Returns what `function` returns, and the peak in bytes that its processes added."""
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    baseline = peak = memory()
-    if (pid := os.fork()) == 0:
-        os.setsid()
-        try:
-            warnings.simplefilter("ignore")
-            os.environ["PYTHONWARNINGS"] = "ignore"  # For the resource tracker.
-            if module:
-                importlib.import_module({"spdl": "spdl.pipeline"}.get(module, module))
-            result = function()
-            sender.send(result)
-            time.sleep(60)
-        except BaseException:
-            traceback.print_exc()
-        os._exit(1)
-    sender.close()
-    try:
+class Runner:
+    """A process that answers with the next value of a generator, and is frozen in between.
+
+    So contenders can take many short turns, which a machine's changing speed hits alike.
+    """
+
+    def __init__(self, generate, module=None):
+        self._pipe, theirs = multiprocessing.Pipe()
+        if (pid := os.fork()) == 0:
+            try:
+                os.setsid()
+                warnings.simplefilter("ignore")
+                os.environ["PYTHONWARNINGS"] = "ignore"  # For the resource tracker.
+                if module:
+                    importlib.import_module({"spdl": "spdl.pipeline"}.get(module, module))
+                values = generate()
+                theirs.send(None)
+                while theirs.recv():
+                    theirs.send(next(values))
+            except BaseException:
+                traceback.print_exc()
+            os._exit(1)
+        self._pid = pid
+        theirs.close()
+        self._pipe.recv()
+
+    def ask(self, meanwhile=None):
+        os.killpg(self._pid, signal.SIGCONT)
+        self._pipe.send(True)
         deadline = time.monotonic() + 120
-        while not receiver.poll(0.05 if watch_memory else 5):
+        while not self._pipe.poll(0.05 if meanwhile else 5):
             if time.monotonic() > deadline:
                 raise TimeoutError("a contender hangs")
-            peak = max(peak, memory()) if watch_memory else peak
-        return receiver.recv(), peak - baseline
-    finally:
-        # Python's resource tracker ignores SIGTERM, and then removes what peers leave in /dev/shm.
-        family = psutil.Process(pid).children(recursive=True)
-        os.killpg(pid, signal.SIGTERM)
-        os.waitpid(pid, 0)
+            if meanwhile:
+                meanwhile()
+        value = self._pipe.recv()
+        os.killpg(self._pid, signal.SIGSTOP)
+        return value
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        # Some peers cannot stop cleanly. Python's resource tracker ignores SIGTERM, and then
+        # removes what they leave in /dev/shm.
+        family = psutil.Process(self._pid).children(recursive=True)
+        os.killpg(self._pid, signal.SIGTERM)
+        os.killpg(self._pid, signal.SIGCONT)
+        os.waitpid(self._pid, 0)
         psutil.wait_procs([p for p in family if _is_running(p)], timeout=0.3)
+
+
+def first_value(generate, module=None):
+    with Runner(generate, module) as runner:
+        return runner.ask()
+
+
+def peak_memory(generate, module):
+    """The most bytes that a contender's processes add during its first two values."""
+    samples = [memory()]
+    with Runner(generate, module) as runner:
+        for _ in range(2):
+            runner.ask(lambda: samples.append(memory()))
+    return max(samples) - samples[0]
 
 
 def _is_running(process):
@@ -73,44 +106,40 @@ def rate(batches, seconds):
     return count / elapsed
 
 
-_alive = []  # Generators are not closed: the process is ended, as some peers cannot stop cleanly.
-
-
-def speed(contender, dataset, workload, seconds):
-    """Examples a second, and the seconds to the first batch."""
+def speeds(contender, dataset, workload, seconds):
+    """Yields the seconds to the first batch, and then examples a second for ever."""
     update = mlp_update()
     began = time.perf_counter()
     batches = contender(dataset, workload, True)
-    _alive.append(batches)
-    first = next(batches)
-    wait = time.perf_counter() - began
-    if not workload.epochs:
-        del first
-        return rate(batches, seconds) * workload.batch_size, wait
-    update(first)
-    del first
+    next(batches)
+    yield time.perf_counter() - began
+    while not workload.epochs:
+        yield rate(batches, seconds) * workload.batch_size
     steps = workload.epochs * len(dataset) // workload.batch_size
-    for batch in itertools.islice(batches, steps - 1):
-        update(batch)
-    return steps * workload.batch_size / (time.perf_counter() - began), wait
+    while True:
+        began = time.perf_counter()
+        for batch in itertools.islice(batches, steps):
+            update(batch)
+        yield steps * workload.batch_size / (time.perf_counter() - began)
 
 
 def first_batches(contender, dataset, workload):
     dataset.flip_rate = 0  # Loaders seed their workers differently.
     batches = contender(dataset, workload, False)
-    _alive.append(batches)
-    return [copy.deepcopy(next(batches)) for _ in range(4)]
+    yield [copy.deepcopy(next(batches)) for _ in range(4)]
 
 
-def limit(dataset, workload, seconds):
+def limits(dataset, workload, seconds):
     """The bare gather; the model alone; or ``dataset[i]`` alone, on all the workers' cores."""
     if workload.serial:
-        return speed(bare, dataset, workload, seconds)
+        yield from speeds(bare, dataset, workload, seconds)
     if workload.epochs:
         batch = next(bare(dataset, workload, True))
-        return speed(lambda *_: itertools.repeat(batch), dataset, workload, seconds)
+        yield from speeds(lambda *_: itertools.repeat(batch), dataset, workload, seconds)
+    yield 0.0
     rates = multiprocessing.SimpleQueue()
-    for _ in range(WORKERS):
-        examples = map(dataset.__getitem__, itertools.cycle(range(len(dataset))))
-        multiprocessing.Process(target=lambda e=examples: rates.put(rate(e, seconds))).start()
-    return sum(rates.get() for _ in range(WORKERS)), 0.0
+    examples = map(dataset.__getitem__, itertools.cycle(range(len(dataset))))
+    while True:
+        for _ in range(WORKERS):
+            multiprocessing.Process(target=lambda: rates.put(rate(examples, seconds))).start()
+        yield sum(rates.get() for _ in range(WORKERS))

@@ -115,8 +115,8 @@ WORKLOADS = {
     "jpeg": Workload(lambda images, _: Jpeg(images), 32, 1.6),
     "speech": Workload(lambda *_: Speech(), 1, 2.5, n_prefetch=8, collate=False),
 }
-# The augment workload feeding a model: a whole run of two epochs, start-up included.
-WORKLOADS["training"] = Workload(Augment, 128, None, epochs=2)
+# The augment workload feeding a model: each turn is a whole epoch of training.
+WORKLOADS["training"] = Workload(Augment, 128, None, epochs=1)
 
 
 def mlp_update():
