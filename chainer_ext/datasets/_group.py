@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -51,6 +52,17 @@ class EpochGroup:
     def catch_up(self, passes: int) -> None:
         for member in self.members:
             member._catch_up(passes)
+
+    def warn_if_ahead(self, passes: int) -> None:
+        for member in self.members:
+            if member._changes_each_epoch and member._own_epoch > member._first_epoch + passes:
+                warnings.warn(
+                    f"{type(member).__name__}.on_epoch_end() has run ahead of this iterator, so "
+                    "examples see the state of a later epoch. Leave calling it to the iterator, "
+                    "and name an Evaluator's iterator over the same dataset in an EpochCounter",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
 
     def serialize(self, serializer: Any) -> None:
         for number, member in enumerate(self.members):

@@ -108,6 +108,8 @@ class ToggleableShuffling:
     def _load_by_epoch(self, segments: list[Segment], after: State) -> Any:
         """Runs the datasets' ``on_epoch_end`` between the parts of a batch that spans epochs."""
         self._epoch_datasets.catch_up(segments[0].lap.passes)
+        if self.repeat:  # An evaluation follows its epoch, so it is meant to see later state.
+            self._epoch_datasets.warn_if_ahead(segments[0].lap.passes)
         if len(segments) == 1:
             return self._load(segments, self._converter is not None, after)
         batch: list[Any] = []

@@ -109,8 +109,10 @@ def test_a_dataset_hidden_in_a_closure():
 
 def test_two_iterators_count_no_epoch_twice():
     dataset = Changing()
-    for part in datasets.split_dataset(dataset, 3):
-        take(Serial(part, len(part)), 4)
+    first, second = datasets.split_dataset(dataset, 3)
+    take(Serial(first, 3), 4)
+    with pytest.warns(RuntimeWarning, match="ahead"):
+        take(Serial(second, 2), 4)
     assert (dataset.level, dataset.elapsed_epochs) == (4, 4)
 
 

@@ -203,10 +203,11 @@ def test_500_resets_keep_the_same_workers():
     assert threads == before[1]
 
 
-def test_memory_in_flight_is_bounded_with_many_workers():
-    size = 200 * 2**20
+def test_memory_in_flight_is_bounded_with_many_workers(monkeypatch):
+    size = 2**20
+    monkeypatch.setattr("chainer_ext.workers._pool._BUDGET", 5 * size)
     with Multiprocess(Computed(99, lambda i: numpy.zeros(size, "u1")), 1, n_processes=64) as it:
         for _ in range(12):
             it.next()
         assert len(multiprocessing.active_children()) <= 9
-        assert shared_bytes() <= 11 * size
+        assert shared_bytes() <= (2 * 5 + 8) * size
