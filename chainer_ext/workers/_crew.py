@@ -172,18 +172,24 @@ class Crew:
         self.has_orphans = True
         return worker.reap(patience=1.0)
 
-    def stop(self) -> None:
-        for worker in self._workers.values():
+    def kill(self) -> None:
+        """Signals the workers and changes nothing here, so any thread may call it."""
+        for worker in list(self._workers.values()):
             worker.kill()
+
+    def stop(self) -> None:
+        self.kill()
         deadline = time.monotonic() + 1.0
-        for worker in self._workers.values():
+        for worker in self._dismiss():
             worker.reap(max(0.0, deadline - time.monotonic()))
-        self.disown()
 
     def disown(self) -> None:
         """Forgets the workers without touching them, as a forked child of the trainer must."""
-        for worker in self._workers.values():
+        for worker in self._dismiss():
             worker.let_go()
-        self._workers = {}
+
+    def _dismiss(self) -> list[Worker]:
+        workers, self._workers = self._workers, {}
         self._poller = select.poll()
         self._failed_starts = 0
+        return list(workers.values())

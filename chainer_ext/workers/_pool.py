@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import atexit
 import os
-import threading
 import time
 import warnings
 import weakref
@@ -39,7 +38,8 @@ class Pool:
 
     def _disown(self) -> None:
         self._crew.disown()
-        self._lock = threading.Lock()
+        # Not a lock, which Ctrl-C at the wrong instruction would leave held for ever.
+        self._taking = False
         self._forget_tasks()
 
     def _forget_tasks(self) -> None:
@@ -74,21 +74,23 @@ class Pool:
 
     def take(self, timeout: float | None, on_stall: Callable[[], None]) -> Any:
         """The result or `Failure` of the first task. Calls `on_stall` every `timeout` seconds."""
-        with self._lock:
-            try:
-                return self._take(timeout, on_stall)
-            except BaseException:
-                # Ctrl-C can land in the middle of any bookkeeping. Tasks can be run again.
+        try:
+            self._taking = True
+            return self._take(timeout, on_stall)
+        except BaseException:
+            # Ctrl-C can land in the middle of any bookkeeping. Tasks can be run again.
+            self._stop()
+            raise
+        finally:
+            self._taking = False
+            if self._closed:
                 self._stop()
-                raise
-            finally:
-                if self._closed:  # By a signal handler, which could not get the lock.
-                    self._stop()
 
     def _take(self, timeout: float | None, on_stall: Callable[[], None]) -> Any:
         crew = self._crew
-        self._leases.collect()
-        crew.listen(0)
+        if not self._closed:
+            self._leases.collect()
+            crew.listen(0)
         began = warned = inspected = time.monotonic()
         while not self._closed:
             ticket = self._queue[0]
@@ -146,20 +148,21 @@ class Pool:
             return Failure(failure)
 
     def _stop(self) -> None:
-        self._crew.stop()
         self._forget_tasks()
+        self._crew.stop()
 
     def close(self) -> None:
         """Ends the workers. Safe from any thread, and from a signal handler."""
         if self._closed:  # Also at the interpreter's very end, when modules are gone.
             return
         self._closed = True
-        # A `take` in progress sees the flag within a tick, and stops the workers itself.
-        if self._lock.acquire(timeout=1.0):
-            try:
-                self._stop()
-            finally:
-                self._lock.release()
+        self._crew.kill()
+        # A `take` in another thread ends within a tick. One that we interrupted cleans up later.
+        deadline = time.monotonic() + 1.0
+        while self._taking and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not self._taking:
+            self._stop()
 
 
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()

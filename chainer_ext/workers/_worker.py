@@ -86,8 +86,8 @@ class Worker:
         return time.monotonic() - max(since, self.ready_at) > grace
 
     def kill(self) -> None:
-        if self.process is not None:
-            self.process.kill()
+        if (process := self.process) is not None:
+            process.kill()
 
     def reap(self, patience: float) -> int | None:
         """Lets go of a worker that is dead or dying, and returns its exit code."""
