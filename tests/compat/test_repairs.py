@@ -178,6 +178,12 @@ def test_background_writers_save_the_weights_of_their_own_iteration(writer, tmp_
         assert saved["W"] == 1
 
 
+@pytest.mark.skipif(chainer.backends.cuda._cupy_major < 14, reason="needs CuPy 14")
+def test_no_advice_to_install_a_cudnn_that_cupy_cannot_use(tmp_path):
+    script = "import chainer; chainer.backends.cuda.check_cuda_available()"
+    assert "cuDNN" not in run_script(tmp_path, script).stderr
+
+
 def test_importing_leaves_no_fakes_and_no_warnings(tmp_path):
     script = """
         import sys, warnings
