@@ -1,4 +1,5 @@
 import multiprocessing
+import signal
 
 import hypothesis
 import pytest
@@ -15,6 +16,9 @@ hypothesis.settings.load_profile("seeded")
 
 # Forking is quickest. Tests for which the start method matters take the fixture below.
 multiprocessing.set_start_method("fork")
+
+# A shell starts background jobs with SIGINT ignored, and the scripts under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["fork", "forkserver", "spawn"])
