@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import Any
+from typing import Any, Literal
 
 import chainer
 import numpy
@@ -14,6 +14,9 @@ from chainer_ext.batching._structure import is_plain, map_leaves
 #: (event, pinned buffer) of copies that may be running. CuPy's pool hands a buffer out again as
 #: soon as it is dropped, so each is held here until its event has passed.
 _in_flight: deque[tuple[Any, Any]] = deque()
+
+#: From this many rows on, one bounds check beforehand is quicker than `take`'s check of each row.
+_MANY = 4096
 
 
 def is_gpu_array(value: Any) -> bool:
@@ -79,15 +82,20 @@ def gather(columns: list[Any], rows: NDArray[Any]) -> list[Any]:
     """The given rows of each column, as new arrays on that column's device."""
     gathered = []
     uploaded: dict[int, Any] = {}
+    mode: Literal["raise", "wrap"] = "raise"
+    if len(rows) >= _MANY:
+        check_bounds(rows, min(map(len, columns)))
+        mode = "wrap"
     for column in columns:
         if type(column) is numpy.memmap:
             column = numpy.asarray(column)  # Or the result would be a memmap of no file.
         if isinstance(column, numpy.ndarray):
             # `take` is quicker, but first copies the whole of a column that is not contiguous.
             direct = column.flags.c_contiguous and column.flags.aligned
-            gathered.append(column.take(rows, 0) if direct else column[rows])
+            gathered.append(column.take(rows, 0, None, mode) if direct else column[rows])
             continue
-        check_bounds(rows, len(column))
+        if mode == "raise":
+            check_bounds(rows, len(column))
         with column.device as gpu:
             if gpu.id not in uploaded:
                 uploaded[gpu.id] = _upload(rows, gpu)
@@ -96,7 +104,7 @@ def gather(columns: list[Any], rows: NDArray[Any]) -> list[Any]:
 
 
 def check_bounds(rows: NDArray[Any], length: int) -> None:
-    """Raises NumPy's IndexError where CuPy would silently wrap around."""
+    """Raises NumPy's IndexError where a gather would silently wrap around."""
     for row in (rows.min(), rows.max()) if len(rows) else ():
         if not -length <= row < length:
             raise IndexError(f"index {row} is out of bounds for {length} rows")

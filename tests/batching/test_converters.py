@@ -146,6 +146,18 @@ def test_a_batch_can_be_copied(make, duplicate):
     assert_same(concat_examples(duplicate(batch)), (X[:4], T[:4]))
 
 
+@pytest.mark.parametrize("size", [10, 10_000])
+def test_a_gather_counts_from_the_end_but_does_not_wrap(make, size):
+    def gathered(order):
+        dataset = datasets.SubDataset(numpy.arange(size), 0, size, order)
+        return make(dataset, size, shuffle=False, converter=concat_examples).next().arrays
+
+    assert_same(gathered(numpy.arange(size) - size), numpy.arange(size))
+    for offset in (1, -size - 1):
+        with pytest.raises(IndexError, match="out of bounds"):
+            gathered(numpy.arange(size) + offset)
+
+
 def test_an_empty_batch():
     with pytest.raises(ValueError, match="empty"):
         concat_examples([])
