@@ -48,7 +48,7 @@ def main():
 
     chance = random.Random(0)
     kills = set(chance.sample(range(1, args.batches), args.kills))
-    deaths, samples, counts = [], [], numpy.zeros(LENGTH, int)
+    due, deaths, samples, counts = 0, [], [], numpy.zeros(LENGTH, int)
     warnings.simplefilter("always", RuntimeWarning)
     warnings.showwarning = lambda message, *_: deaths.append(str(message))
     serial = chainer_ext.ToggleableShufflingSerialIterator(Noisy(), BATCH, seed=0)
@@ -58,7 +58,10 @@ def main():
         Noisy(), BATCH, seed=0, n_processes=2, n_prefetch=4, start_method="fork"
     ) as iterator:
         for number in range(1, args.batches + 1):
-            if number in kills:
+            due += number in kills
+            # Workers start on demand, so just after a kill there may be none.
+            if due and multiprocessing.active_children():
+                due -= 1
                 victim = chance.choice(multiprocessing.active_children())
                 victim.kill()
                 victim.join()
