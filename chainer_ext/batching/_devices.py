@@ -82,8 +82,10 @@ def gather(columns: list[Any], rows: NDArray[Any]) -> list[Any]:
     """The given rows of each column, as new arrays on that column's device."""
     gathered = []
     uploaded: dict[int, Any] = {}
-    checked = len(rows) >= _MANY and rows.min() >= 0 and rows.max() < min(map(len, columns))
-    mode: Literal["clip", "raise"] = "clip" if checked else "raise"
+    mode: Literal["raise", "wrap"] = "raise"
+    if len(rows) >= _MANY:
+        check_bounds(rows, min(map(len, columns)))
+        mode = "wrap"
     for column in columns:
         if type(column) is numpy.memmap:
             column = numpy.asarray(column)  # Or the result would be a memmap of no file.
@@ -92,7 +94,7 @@ def gather(columns: list[Any], rows: NDArray[Any]) -> list[Any]:
             direct = column.flags.c_contiguous and column.flags.aligned
             gathered.append(column.take(rows, 0, None, mode) if direct else column[rows])
             continue
-        if not checked:
+        if mode == "raise":
             check_bounds(rows, len(column))
         with column.device as gpu:
             if gpu.id not in uploaded:
@@ -102,7 +104,7 @@ def gather(columns: list[Any], rows: NDArray[Any]) -> list[Any]:
 
 
 def check_bounds(rows: NDArray[Any], length: int) -> None:
-    """Raises NumPy's IndexError where CuPy would silently wrap around."""
+    """Raises NumPy's IndexError where a gather would silently wrap around."""
     for row in (rows.min(), rows.max()) if len(rows) else ():
         if not -length <= row < length:
             raise IndexError(f"index {row} is out of bounds for {length} rows")
