@@ -19,6 +19,7 @@ from chainer_ext.workers._channel import Channel
 from chainer_ext.workers._codec import Failure, Outbox
 from chainer_ext.workers._errors import Portable
 from chainer_ext.workers._shipping import Parcel
+from chainer_ext.workers._signals import SignalHold
 from chainer_ext.workers._slabs import SlabWriter
 
 # What a worker says.
@@ -33,11 +34,14 @@ class Job(Protocol):
         """Returns the result. It must depend on the task alone, which may be run again."""
 
 
-def main(parcel: Parcel, worker_id: int, end: socket.socket, lifeline: Any) -> None:
+def main(
+    parcel: Parcel, worker_id: int, end: socket.socket, lifeline: Any, hold: SignalHold
+) -> None:
     gc.freeze()  # Collecting the trainer's objects would copy their pages and run finalizers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer to handle.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.set_wakeup_fd(-1)
+    hold.end_in_child()
     _die_with_parent(lifeline.fileno())
     channel = Channel(end, blocking=True)
     try:

@@ -7,11 +7,13 @@ import signal
 import socket
 import time
 from collections import deque
+from contextlib import closing
 from typing import Any
 
 from chainer_ext.workers import _child
 from chainer_ext.workers._channel import Channel
 from chainer_ext.workers._shipping import Parcel
+from chainer_ext.workers._signals import SignalHold
 from chainer_ext.workers._slabs import Shelf
 
 
@@ -56,20 +58,21 @@ class Worker:
         self._their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
 
     def start(self, job: _child.Job, start_method: str) -> None:
-        parcel = Parcel(job)
+        parcel, hold = Parcel(job), SignalHold()
         process = multiprocessing.get_context(start_method).Process(  # type: ignore[attr-defined]
             target=_child.main,
-            args=(parcel, self.number, self._their_end, self._their_lifeline),
+            args=(parcel, self.number, self._their_end, self._their_lifeline, hold),
             name=f"chainer_ext-worker-{self.number}",
             daemon=True,
         )
         try:
-            process.start()
-            self.process = process
+            with closing(parcel), self._their_end, self._their_lifeline:
+                if start_method == "fork":
+                    hold.begin()
+                process.start()
+                self.process = process
         finally:
-            parcel.close()
-            self._their_end.close()
-            self._their_lifeline.close()
+            hold.end()
 
     def give(self, ticket: Ticket) -> None:
         ticket.worker = self

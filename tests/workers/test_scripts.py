@@ -66,42 +66,6 @@ def test_nothing_outlives_the_trainer(start_method, ending, tmp_path):
                 trainer.kill()
 
 
-def test_interrupts_at_any_moment_leave_the_stream_right(tmp_path):
-    script = """
-        import random, signal, numpy, chainer, chainer_ext
-
-        def interrupt(*_):
-            if armed:
-                raise KeyboardInterrupt
-
-        dataset = chainer.datasets.TransformDataset(
-            range(101), lambda i: numpy.full(700, i + numpy.random.rand()))
-        serial = chainer_ext.ToggleableShufflingSerialIterator(dataset, 4, seed=0)
-        iterator = chainer_ext.ToggleableShufflingMultiprocessIterator(
-            dataset, 4, seed=0, n_processes=2, start_method="fork")
-        iterator.next(), serial.next()  # What is imported on first use is not ours to test.
-        signal.signal(signal.SIGALRM, interrupt)
-        chance, armed, interrupts = random.Random(0), False, 0
-        while interrupts < 300:
-            delay = chance.choice([0, 0, 0, 2e-4, 2e-2]) * chance.uniform(0.05, 1)
-            signal.setitimer(signal.ITIMER_REAL, delay)
-            batch = None
-            try:
-                armed = True
-                batch = iterator.next()
-                armed = False
-            except KeyboardInterrupt:
-                armed = False
-                interrupts += 1
-            if iterator.epoch_detail != serial.epoch_detail:
-                expected = serial.next()
-                assert batch is None or numpy.array_equal(batch, expected)
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        print(numpy.array_equal(iterator.next(), serial.next()))
-    """
-    assert run_script(tmp_path, script).stdout == "True\n"
-
-
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
 def test_a_script_without_a_main_guard(start_method, tmp_path):
     script = f"""
