@@ -7,8 +7,6 @@ from support import run_script
 PRELUDE = """
         import faulthandler, os, signal, threading, time, chainer, chainer_ext
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-
         def make(dataset=range(4)):
             return chainer_ext.ToggleableShufflingMultiprocessIterator(
                 dataset, 2, shuffle=False, n_processes=1, start_method="fork")
