@@ -26,7 +26,8 @@ _STOCK_KEYS = (
     "_order",
     "previous_epoch_detail",
 )
-_OUR_KEYS = ("format", "epoch_size", "sampler_saved", "datasets_saved", *Lap._fields)
+_LAP_KEYS = ("seed", "dataset_size", "shuffling", "passes", "attempt", "pinned", "sampled")
+_OUR_KEYS = ("format", "epoch_size", "sampler_saved", "datasets_saved", *_LAP_KEYS)
 
 
 class Attachments:
@@ -134,7 +135,7 @@ def load(
 
 
 def _read_ours(saved: dict[str, Any]) -> State:
-    lap = Lap(*(_number(saved, key) for key in Lap._fields))
+    lap = Lap(*(_number(saved, key) for key in _LAP_KEYS))
     if "order" not in saved:
         raise _damaged("order is missing")
     state = _read_position(saved, lap)

@@ -140,3 +140,28 @@ def test_every_missing_key_is_noticed():
 def test_a_lenient_load_that_finds_nothing_changes_nothing(make):
     iterator = advanced(make(range(10), 4, shuffle=False), 1)
     assert load(save({"other": 1}), iterator, strict=False).next() == [4, 5, 6, 7]
+
+
+def test_every_key_and_its_meaning():
+    iterator = advanced(Serial(range(5), 2, shuffle=False, seed=9), 3)
+    iterator.set_epoch(7)
+    for _ in range(3):
+        iterator.reset()
+    assert {key: value.tolist() for key, value in entries(advanced(iterator, 4)).items()} == {
+        "current_position": 3,
+        "epoch": 1,
+        "is_new_epoch": False,
+        "order": [0, 1, 2, 3, 4],
+        "previous_epoch_detail": 1.2,
+        "chainer_ext_format": 1,
+        "chainer_ext_seed": 9,
+        "chainer_ext_passes": 7,
+        "chainer_ext_attempt": 4,
+        "chainer_ext_pinned": True,
+        "chainer_ext_shuffling": False,
+        "chainer_ext_sampled": False,
+        "chainer_ext_dataset_size": 5,
+        "chainer_ext_epoch_size": 5,
+        "chainer_ext_sampler_saved": False,
+        "chainer_ext_datasets_saved": 0,
+    }
