@@ -13,6 +13,7 @@ lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .
 	.venv-lint/bin/ruff format --check .
 	.venv-lint/bin/mypy
+	.venv-lint/bin/lint-imports --no-cache
 
 tox: .venv-lint/ready
 	.venv-lint/bin/tox $(ARGS)

@@ -73,8 +73,7 @@ def streams(kind):
     yield "in __getitems__", run(Bulk(range(5), int), 2)
     yield "in a converter", run(converter=draws)
     hooked = [example for batch in run(Hooked(2, SEED), 2) for example in batch]
-    for name, values in zip(("EpochDataset.rng", "prepare_epoch", "on_epoch_end"), zip(*hooked)):
-        yield name, values
+    yield from zip(("EpochDataset.rng", "prepare_epoch", "on_epoch_end"), zip(*hooked))
     for scheme in ("blocks", "partition", "replacement"):
         view = chainer_ext.BootstrapDataset(ROWS, ROWS, 3, 6, 2, 9, SEED, scheme=scheme)
         yield f"bootstrap, {scheme}", [batch[0][1] for batch in run(view, 1)]

@@ -1,15 +1,15 @@
-"""All that touches CuPy. Only `_upload` and the last lines of `gather` need a GPU to run."""
+"""All that touches CuPy. Only `_upload` and a branch of `gather` need a GPU to run."""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import Any, Literal
+from typing import Any
 
 import chainer
 import numpy
-from numpy.typing import NDArray
 
 from chainer_ext.batching._structure import is_plain, map_leaves
+from chainer_ext.core import Array, Example, Indices
 
 #: (event, pinned buffer) of copies that may be running. CuPy's pool hands a buffer out again as
 #: soon as it is dropped, so each is held here until its event has passed.
@@ -19,7 +19,7 @@ _in_flight: deque[tuple[Any, Any]] = deque()
 _MANY = 4096
 
 
-def is_gpu_array(value: Any) -> bool:
+def is_gpu_array(value: object) -> bool:
     return isinstance(value, chainer.backends.cuda.ndarray)
 
 
@@ -45,12 +45,12 @@ def get_device(spec: Any) -> Any:
     return chainer.get_device(spec)
 
 
-def send(nest: Any, device: Any) -> Any:
+def send(nest: Example, device: Any) -> Example:
     """Moves the arrays in `nest` to a device from `get_device`. Other leaves stay as they are."""
     if device is None:
         return nest
 
-    def move(leaf: Any) -> Any:
+    def move(leaf: Example) -> Example:
         on_host = isinstance(leaf, numpy.ndarray)
         if on_host and device.xp is numpy:
             return leaf
@@ -61,7 +61,7 @@ def send(nest: Any, device: Any) -> Any:
     return map_leaves(move, nest)
 
 
-def _upload(array: NDArray[Any], gpu: Any) -> Any:
+def _upload(array: Array, gpu: Any) -> Any:
     import cupy
     import cupyx
 
@@ -78,32 +78,23 @@ def _upload(array: NDArray[Any], gpu: Any) -> Any:
     return result
 
 
-def gather(columns: list[Any], rows: NDArray[Any]) -> list[Any]:
-    """The given rows of each column, as new arrays on that column's device."""
-    gathered = []
-    uploaded: dict[int, Any] = {}
-    mode: Literal["raise", "wrap"] = "raise"
-    if len(rows) >= _MANY:
-        check_bounds(rows, min(map(len, columns)))
-        mode = "wrap"
-    for column in columns:
-        if type(column) is numpy.memmap:
-            column = numpy.asarray(column)  # Or the result would be a memmap of no file.
-        if isinstance(column, numpy.ndarray):
-            # `take` is quicker, but first copies the whole of a column that is not contiguous.
-            direct = column.flags.c_contiguous and column.flags.aligned
-            gathered.append(column.take(rows, 0, None, mode) if direct else column[rows])
-            continue
-        if mode == "raise":
-            check_bounds(rows, len(column))
-        with column.device as gpu:
-            if gpu.id not in uploaded:
-                uploaded[gpu.id] = _upload(rows, gpu)
-            gathered.append(column[uploaded[gpu.id]])
-    return gathered
+def gather(array: Any, rows: Indices) -> Any:
+    """These rows of a NumPy or CuPy array, as a new array on its device."""
+    if type(array) is numpy.memmap:
+        array = numpy.asarray(array)  # Or the result would be a memmap of no file.
+    if not isinstance(array, numpy.ndarray):
+        check_bounds(rows, len(array))
+        with array.device as gpu:
+            return array[_upload(rows, gpu)]
+    if not (array.flags.c_contiguous and array.flags.aligned):
+        return array[rows]  # `take` is quicker, but would first copy the whole array.
+    if len(rows) < _MANY:
+        return array.take(rows, 0)
+    check_bounds(rows, len(array))
+    return array.take(rows, 0, None, "wrap")
 
 
-def check_bounds(rows: NDArray[Any], length: int) -> None:
+def check_bounds(rows: Indices, length: int) -> None:
     """Raises NumPy's IndexError where a gather would silently wrap around."""
     for row in (rows.min(), rows.max()) if len(rows) else ():
         if not -length <= row < length:

@@ -4,86 +4,105 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, Union
 
 import numpy
-from numpy.typing import NDArray
 
 from chainer_ext.batching._batch import Batch
 from chainer_ext.batching._structure import Layout, is_plain
+from chainer_ext.core import Array, Example
 
 _ARRAYS = (numpy.ndarray, numpy.memmap)
 _NUMBERS = frozenset(numpy.dtype(code).type for code in "?bhilqBHILQefdgFDG")
 _IMMUTABLE = _NUMBERS | {bool, int, float, complex, str, bytes, type(None)}
 
+#: A layout and its columns, or else a list of examples.
+Stacked = Union[tuple[Layout, list[Any]], list[Example]]
 
-def stack(
-    examples: Iterator[Any],
-    count: int,
-    empty: Callable[[tuple[int, ...], numpy.dtype[Any]], NDArray[Any]],
-    keep: Callable[[Any, int], Any],
-) -> tuple[Layout, list[Any]] | list[Any]:
-    """Returns the layout and columns of `count` examples, or else a list of the examples.
 
-    Each example is copied before the next is drawn, since a dataset may refill one buffer.
+class Stacker:
+    """Takes up to `count` examples, and copies each at once, since a dataset may refill a buffer.
 
     Args:
         empty: Allocates a column.
         keep: Copies an example that cannot be stacked, given with its row number.
     """
-    first = next(examples)
-    kind = type(first)
-    layout = Layout(kind if kind in (tuple, dict) else None, tuple(first) if kind is dict else ())
-    fields: Any = first if kind is tuple else tuple(first.values()) if kind is dict else (first,)
-    examples = chain([first], examples)
-    if not fields or not all(map(_is_stackable, fields)):
-        return [keep(example, row) for row, example in enumerate(examples)]
 
-    # For each field: its key, column, type, shape and dtype. Immutable values need only a list.
-    slots: list[tuple[Any, Any, Any, Any, Any]] = [
-        (key, empty((count, *x.shape), x.dtype), type(x), x.shape, x.dtype)
-        if type(x) in _ARRAYS
-        else (key, [None] * count, type(x), None, None)
-        for key, x in zip(layout.keys or range(len(fields)), fields)
-    ]
-    is_bare, width, keys = layout.kind is None, len(slots), layout.keys
-    # This loop is the loader's cost for each example, hence no calls and no helper objects.
-    for row, example in enumerate(examples):
-        fields = (example,) if is_bare else example
-        if type(example) is not kind or len(fields) != width or (keys and tuple(fields) != keys):
-            break
-        for key, column, type_, shape, dtype in slots:
-            x = fields[key]
-            if type(x) is not type_ or (
-                shape and (x.shape != shape or (x.dtype is not dtype and not _same(x.dtype, dtype)))
-            ):
-                break
-            column[row] = x
-        else:
-            continue
-        break
-    else:
-        return layout, [
-            numpy.array(column, type_) if type_ in _NUMBERS else column
-            for _, column, type_, _, _ in slots
-        ]
+    def __init__(
+        self,
+        count: int,
+        empty: Callable[[tuple[int, ...], numpy.dtype[Any]], Array],
+        keep: Callable[[Example, int], Example],
+    ) -> None:
+        self._count, self._empty, self._keep = count, empty, keep
+        self._filled = 0
+        #: For each field: its key, column, type, shape and dtype. Immutable values go in a list.
+        self._slots: list[tuple[Any, ...]] = []
+        self._kept: list[Example] = []
 
-    stacked = layout.rows([slot[1][:row] for slot in slots])
-    return [keep(x, row) for row, x in enumerate(chain(stacked, [example], examples))]
+    def extend(self, examples: Iterator[Example]) -> None:
+        for example in examples:
+            if not (self._kept or self._slots):
+                self._allocate(example)
+            for unlike in self._fill(chain([example], examples)) if self._slots else [example]:
+                columns, self._slots = [slot[1][: self._filled] for slot in self._slots], []
+                for row in [*self._layout.rows(columns), unlike] if columns else [unlike]:
+                    self._kept.append(self._keep(row, len(self._kept)))
+
+    def _allocate(self, first: Example) -> None:
+        self._kind = kind = type(first)
+        keys = tuple(first) if kind is dict else ()
+        self._layout = Layout(kind if kind in (tuple, dict) else None, keys)
+        fields = first if kind is tuple else tuple(first.values()) if kind is dict else (first,)
+        if all(map(_is_stackable, fields)):
+            self._slots = [
+                (key, self._empty((self._count, *x.shape), x.dtype), type(x), x.shape, x.dtype)
+                if type(x) in _ARRAYS
+                else (key, [None] * self._count, type(x), None, None)
+                for key, x in zip(keys or range(len(fields)), fields)
+            ]
+
+    def _fill(self, examples: Iterator[Example]) -> list[Example]:
+        """Stops at the first example that is unlike the others, and returns it in a list."""
+        slots, kind, keys = self._slots, self._kind, self._layout.keys
+        is_bare, width = self._layout.kind is None, len(slots)
+        # This loop is the loader's cost for each example, hence no calls and no helper objects.
+        for row, example in enumerate(examples, self._filled):
+            self._filled = row
+            fields = (example,) if is_bare else example
+            if type(example) is not kind or len(fields) != width or (keys and (*fields,) != keys):
+                return [example]
+            for key, column, type_, shape, dtype in slots:
+                x = fields[key]
+                if type(x) is not type_ or (
+                    shape and (x.shape != shape or (x.dtype is not dtype and not _same(x, dtype)))
+                ):
+                    return [example]
+                column[row] = x
+        self._filled += 1
+        return []
+
+    def result(self) -> Stacked:
+        if not self._slots:
+            return self._kept
+        columns = []
+        for _, column, type_, _, _ in self._slots:
+            column = column if self._filled == self._count else column[: self._filled]
+            columns.append(numpy.array(column, type_) if type_ in _NUMBERS else column)
+        return self._layout, columns
 
 
-def _is_stackable(value: Any) -> bool:
+def _is_stackable(value: Example) -> bool:
     if type(value) in _ARRAYS:
         return bool(value.ndim) and is_plain(value.dtype)
     return type(value) in _IMMUTABLE
 
 
-def _same(dtype: numpy.dtype[Any], plain: numpy.dtype[Any]) -> bool:
-    return dtype == plain and is_plain(dtype)
+def _same(array: Array, plain: numpy.dtype[Any]) -> bool:
+    return array.dtype == plain and is_plain(array.dtype)
 
 
-def to_batch(stacked: tuple[Layout, list[Any]] | list[Any]) -> list[Any]:
-    """The batch for a result of `stack`."""
+def to_batch(stacked: Stacked) -> list[Example]:
     if isinstance(stacked, list):
         return stacked
     layout, columns = stacked

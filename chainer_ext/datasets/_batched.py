@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from chainer_ext import _checks
+from chainer_ext.core import Serializer, checks
 from chainer_ext.datasets._epoch import EpochDataset
 
 
@@ -21,8 +19,8 @@ class BatchedDataset(EpochDataset):
     def __init__(
         self, sample_number: int, batch_size: int, elapsed_epochs: int = 0, seed: int | None = None
     ) -> None:
-        self.sample_number = _checks.whole("sample_number", sample_number)
-        self._batch_size = _checks.whole("batch_size", batch_size)
+        self.sample_number = checks.whole("sample_number", sample_number)
+        self._batch_size = checks.whole("batch_size", batch_size)
         super().__init__(elapsed_epochs, seed)
 
     @property
@@ -31,7 +29,7 @@ class BatchedDataset(EpochDataset):
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
-        size = _checks.whole("batch_size", value)
+        size = checks.whole("batch_size", value)
         self._revision += size != self._batch_size
         self._batch_size = size
 
@@ -44,9 +42,9 @@ class BatchedDataset(EpochDataset):
 
     def rows(self, index: int) -> slice:
         """The rows of an item, as a slice to index arrays with."""
-        start = _checks.position(index, len(self)) * self._batch_size
+        start = checks.position(index, len(self)) * self._batch_size
         return slice(start, min(start + self._batch_size, self.sample_number))
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         super().serialize(serializer)
         self.batch_size = serializer("batch_size", self._batch_size)

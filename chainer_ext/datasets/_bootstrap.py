@@ -5,12 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy
-from numpy.typing import NDArray
 
-from chainer_ext import _checks, _seeding
+from chainer_ext.core import Example, Indices, checks, current_rank, seeding
 from chainer_ext.datasets._batched import BatchedDataset
 from chainer_ext.datasets._epoch import EpochDataset
-from chainer_ext.datasets._source import Source
+from chainer_ext.datasets._split import Split
 
 
 class BootstrapDataset(EpochDataset):
@@ -51,16 +50,16 @@ class BootstrapDataset(EpochDataset):
         scheme: str = "blocks",
         device: Any = None,
     ) -> None:
-        self._count = _checks.whole("n_virtual_batches", n_virtual_batches)
-        self._size = _checks.whole("virtual_batch_size", virtual_batch_size)
-        self._block = _checks.whole("real_batch_size", real_batch_size)
-        self._scheme = _checks.one_of("scheme", scheme, ("blocks", "partition", "replacement"))
+        self._count = checks.whole("n_virtual_batches", n_virtual_batches)
+        self._size = checks.whole("virtual_batch_size", virtual_batch_size)
+        self._block = checks.whole("real_batch_size", real_batch_size)
+        self._scheme = checks.one_of("scheme", scheme, ("blocks", "partition", "replacement"))
         if self._size % self._block:
             raise ValueError(
                 f"virtual_batch_size={self._size} must be a multiple of "
                 f"real_batch_size={self._block}"
             )
-        self._source = source = Source(features, labels, validation_size, device)
+        self._split = split = Split(features, labels, validation_size, device)
 
         needed, reason = {
             "blocks": (self._size, f"virtual_batch_size={self._size}"),
@@ -71,36 +70,36 @@ class BootstrapDataset(EpochDataset):
             ),
             "replacement": (1, "drawing with replacement"),
         }[self._scheme]
-        if source.length - source.validation_size < needed:
+        if split.length - split.validation_size < needed:
             raise ValueError(
-                f"{source.length} rows less validation_size={source.validation_size} are too few "
+                f"{split.length} rows less validation_size={split.validation_size} are too few "
                 f"to train on: {reason} needs {needed}"
             )
         super().__init__(seed=seed)
-        self.validation = Validation(source, self._size) if source.validation_size else None
+        self.validation = Validation(split, self._size) if split.validation_size else None
 
-    # The source holds the seed, so the validation view follows when a snapshot changes it.
+    # The split holds the seed, so the validation view follows when a snapshot changes it.
     @property
     def seed(self) -> int:
-        return self._source.seed
+        return self._split.seed
 
     @seed.setter
     def seed(self, value: int) -> None:
-        self._source.seed = value
+        self._split.seed = value
 
     def __len__(self) -> int:
         return self._count
 
-    def get_example(self, index: int) -> Any:
-        return self._source[self.indices(index)]
+    def get_example(self, index: int) -> Example:
+        return self._split[self.indices(index)]
 
-    def prepare_epoch(self, epoch: int) -> NDArray[Any]:
-        return self._source.training_rows(_seeding.bits("rows", self.seed, _seeding.rank(), epoch))
+    def prepare_epoch(self, epoch: int) -> Indices:
+        return self._split.training_rows(seeding.bits("rows", self.seed, current_rank(), epoch))
 
-    def indices(self, index: int) -> NDArray[numpy.intp]:
+    def indices(self, index: int) -> Indices:
         """The row numbers of an item in the current epoch."""
-        index = _checks.position(index, self._count)
-        rows: NDArray[Any] = self.epoch_state
+        index = checks.position(index, self._count)
+        rows: Indices = self.epoch_state
         if self._scheme == "partition":
             rows = rows[index * self._size : (index + 1) * self._size].copy()
         elif self._scheme == "replacement":
@@ -110,10 +109,10 @@ class BootstrapDataset(EpochDataset):
             rows = blocks[self.rng(index).choice(len(blocks), self._size // self._block, False)]
         return rows.ravel()
 
-    def out_of_bag(self) -> NDArray[numpy.intp]:
+    def out_of_bag(self) -> Indices:
         """The training rows that no item of the current epoch uses, in ascending order."""
-        unused = numpy.ones(self._source.length, bool)
-        unused[self._source.validation_rows()] = False
+        unused = numpy.ones(self._split.length, bool)
+        unused[self._split.validation_rows()] = False
         for index in range(self._count):
             unused[self.indices(index)] = False
         return numpy.flatnonzero(unused)
@@ -122,13 +121,13 @@ class BootstrapDataset(EpochDataset):
 class Validation(BatchedDataset):
     """The held-out rows of a `BootstrapDataset`, in ascending order."""
 
-    def __init__(self, source: Source, batch_size: int) -> None:
-        super().__init__(source.validation_size, batch_size, seed=0)
-        self._source = source
+    def __init__(self, split: Split, batch_size: int) -> None:
+        super().__init__(split.validation_size, batch_size, seed=0)
+        self._split = split
 
-    def get_example(self, index: int) -> Any:
-        return self._source[self.indices(index)]
+    def get_example(self, index: int) -> Example:
+        return self._split[self.indices(index)]
 
-    def indices(self, index: int) -> NDArray[numpy.intp]:
+    def indices(self, index: int) -> Indices:
         """The row numbers of an item."""
-        return self._source.validation_rows()[self.rows(index)].copy()
+        return self._split.validation_rows()[self.rows(index)].copy()

@@ -5,17 +5,20 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from contextvars import ContextVar
 from typing import Any
 
 import chainer
 import numpy
 
-from chainer_ext import _checks, _seeding
-
-#: The pass that the example being loaded belongs to. Iterators set it around each read: unlike
-#: an attribute it passes through any wrapper, and can run ahead of the trainer.
-current_pass: ContextVar[int | None] = ContextVar("current_pass", default=None)
+from chainer_ext.core import (
+    Scope,
+    Serializer,
+    call_user_code,
+    checks,
+    current_epoch,
+    current_rank,
+    seeding,
+)
 
 # Held while a hook borrows the global generators, which threads share.
 _hook_lock = threading.RLock()
@@ -35,8 +38,8 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     _EPOCHS_KEPT = 2  # Prefetching goes back and forth over an epoch's end.
 
     def __init__(self, elapsed_epochs: int = 0, seed: int | None = None) -> None:
-        self._first_epoch = self._own_epoch = _checks.whole("elapsed_epochs", elapsed_epochs, 0)
-        self.seed = _seeding.resolve(seed)
+        self._first_epoch = self._own_epoch = checks.whole("elapsed_epochs", elapsed_epochs, 0)
+        self.seed = seeding.resolve(seed)
         self._prepared: dict[tuple[int, int], Any] = {}
         #: Grows with each change that a worker's copy of this dataset would miss.
         self._revision = 0
@@ -44,17 +47,17 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     @property
     def elapsed_epochs(self) -> int:
         """While one of our iterators loads an example, its epoch; else the dataset's own count."""
-        passes = current_pass.get()
-        return self._own_epoch if passes is None else self._first_epoch + passes
+        epochs = current_epoch()
+        return self._own_epoch if epochs is None else self._first_epoch + epochs
 
     @elapsed_epochs.setter
     def elapsed_epochs(self, value: int) -> None:
-        self._own_epoch = _checks.whole("elapsed_epochs", value, 0)
+        self._own_epoch = checks.whole("elapsed_epochs", value, 0)
 
     def rng(self, index: int) -> numpy.random.Generator:
         """A new generator fixed by the seed, the epoch, `index` and the MPI rank."""
-        index = _checks.position(index, len(self)) if index < 0 else index
-        bits = _seeding.bits("example", self.seed, _seeding.rank(), self.elapsed_epochs, index)
+        index = checks.position(index, len(self)) if index < 0 else index
+        bits = seeding.bits("example", self.seed, current_rank(), self.elapsed_epochs, index)
         return numpy.random.Generator(bits)
 
     def prepare_epoch(self, epoch: int) -> Any:
@@ -72,9 +75,9 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             if key not in self._prepared:
                 for old in list(self._prepared)[::-1][self._EPOCHS_KEPT - 1 :]:
                     del self._prepared[old]
-                with _seeding.KeptGlobals():
-                    _seeding.seed_globals("prepare", *key)
-                    self._prepared[key] = self.prepare_epoch(key[1])
+                self._prepared[key] = call_user_code(
+                    _scope("prepare", key), self.prepare_epoch, key[1]
+                )
             return self._prepared[key]
 
     def on_epoch_end(self) -> None:
@@ -92,7 +95,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         self._prepared = {}
         self._revision += 1
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         self._own_epoch = int(serializer("elapsed_epochs", self._own_epoch))
         self._first_epoch = int(serializer("first_epoch", self._first_epoch))
         self.seed = int(serializer("seed", numpy.uint64(self.seed)))
@@ -115,11 +118,13 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     def _changes_each_epoch(self) -> bool:
         return type(self).on_epoch_end is not EpochDataset.on_epoch_end
 
-    def _catch_up(self, passes: int) -> None:
-        """Ends epochs until `passes` have passed, so that two callers count none twice."""
-        for epoch in range(self._own_epoch, self._first_epoch + passes):
-            with _hook_lock, _seeding.KeptGlobals():
-                _seeding.seed_globals("epoch end", self.seed, epoch)
-                self.on_epoch_end()
+    def _catch_up(self, epochs: int) -> None:
+        """Ends epochs until `epochs` have passed, so that two callers count none twice."""
+        for epoch in range(self._own_epoch, self._first_epoch + epochs):
+            call_user_code(_scope("epoch end", (self.seed, epoch)), self.on_epoch_end)
             self._own_epoch = epoch + 1  # Also if an override does not call super().
             self._revision += self._changes_each_epoch
+
+
+def _scope(purpose: str, key: tuple[int, int]) -> Scope:
+    return Scope(purpose, key, current_epoch(), current_rank())

@@ -5,9 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
-from chainer_ext._serializing import is_loading
+from chainer_ext.core import Serializer, is_loading
 from chainer_ext.datasets._epoch import EpochDataset
 
 #: How long a container, and a container within one, may be to be searched. A longer one holds
@@ -15,7 +14,7 @@ from chainer_ext.datasets._epoch import EpochDataset
 _WIDTHS = (4096, 16)
 
 
-def parts_of(dataset: Any) -> Iterator[Any]:
+def parts_of(dataset: object) -> Iterator[object]:
     """Yields `dataset` and whatever can be indexed that it holds, however deeply wrapped."""
     seen: set[int] = set()
     todo = [(dataset, 0)]
@@ -37,7 +36,7 @@ def parts_of(dataset: Any) -> Iterator[Any]:
 class EpochGroup:
     """The `EpochDataset`s found in a dataset."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: object) -> None:
         self.members = [part for part in parts_of(dataset) if isinstance(part, EpochDataset)]
         #: Whether a member overrides ``on_epoch_end``.
         self.changes_each_epoch = any(member._changes_each_epoch for member in self.members)
@@ -49,13 +48,13 @@ class EpochGroup:
         """Differs from an earlier value if copies made at that time are stale."""
         return [(member._revision, member.seed) for member in self.members]
 
-    def catch_up(self, passes: int) -> None:
+    def catch_up(self, epochs: int) -> None:
         for member in self.members:
-            member._catch_up(passes)
+            member._catch_up(epochs)
 
-    def warn_if_ahead(self, passes: int) -> None:
+    def warn_if_ahead(self, epochs: int) -> None:
         for member in self.members:
-            if member._changes_each_epoch and member._own_epoch > member._first_epoch + passes:
+            if member._changes_each_epoch and member._own_epoch > member._first_epoch + epochs:
                 warnings.warn(
                     f"{type(member).__name__}.on_epoch_end() has run ahead of this iterator, so "
                     "examples see the state of a later epoch. Leave calling it to the iterator, "
@@ -64,13 +63,13 @@ class EpochGroup:
                     stacklevel=1,
                 )
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         for number, member in enumerate(self.members):
             member.serialize(serializer[f"dataset{number}"])
             member._revision += is_loading(serializer)
 
-    def resume(self, serializer: Any, passes: int) -> None:
-        """Loads a snapshot taken after `passes`, first replaying the epoch ends that led to it.
+    def resume(self, serializer: Serializer, epochs: int) -> None:
+        """Loads a snapshot taken after `epochs`, first replaying the epoch ends that led to it.
 
         The replay restores what overrides of ``on_epoch_end`` do not save.
         """
@@ -79,5 +78,5 @@ class EpochGroup:
             done = member._own_epoch - member._first_epoch
             EpochDataset.serialize(member, saved)  # The replay needs the snapshot's seed.
             member._own_epoch = member._first_epoch + done
-        self.catch_up(passes)
+        self.catch_up(epochs)
         self.serialize(serializer)

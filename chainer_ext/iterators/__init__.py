@@ -1,9 +1,9 @@
-"""One cursor, one snapshot format, samplers, and the two iterator classes over them."""
+"""One base that joins the other folders, and a thin class for each executor."""
 
 from chainer_ext.iterators._factory import make_iterators
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
-from chainer_ext.iterators._samplers import BucketOrderSampler, BufferShuffleOrderSampler
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
+from chainer_ext.ordering import BucketOrderSampler, BufferShuffleOrderSampler
 
 __all__ = [
     "BucketOrderSampler",

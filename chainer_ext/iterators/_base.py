@@ -1,76 +1,94 @@
-"""All that the two iterators share. They differ only in where a batch is loaded."""
+"""All that the iterators share. They differ only in their executor."""
 
 from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable
 from typing import Any
 
 import chainer
 
-from chainer_ext import _checks, _seeding
-from chainer_ext._serializing import is_loading
-from chainer_ext.batching._structure import detach
-from chainer_ext.datasets._group import EpochGroup
-from chainer_ext.iterators import _cursor, _snapshot
-from chainer_ext.iterators._cursor import Lap, Sampler, Segment, State
-from chainer_ext.iterators._fetch import Fetcher
-from chainer_ext.iterators._samplers import BucketOrderSampler
-from chainer_ext.workers._codec import Failure
+from chainer_ext import snapshots
+from chainer_ext.core import (
+    Converter,
+    Dataset,
+    EpochKey,
+    Failure,
+    Serializer,
+    checks,
+    is_loading,
+    seeding,
+)
+from chainer_ext.datasets import EpochGroup
+from chainer_ext.iterators._attachments import Attachments
+from chainer_ext.iterators._pipeline import Pipeline
+from chainer_ext.ordering import (
+    BucketOrderSampler,
+    Cursor,
+    EpochPlan,
+    OrderSampler,
+    Planner,
+    ordering_for,
+)
+from chainer_ext.sources import Loader
 
 
-class ToggleableShuffling:
-    """Comes before a stock iterator in the bases, and replaces all of it but the simplest getters.
+class ToggleableShuffling(Pipeline):
+    """Comes before Chainer's iterator in the bases, and replaces all but its simplest getters.
 
     Attributes:
         examples_served: How many examples this object has returned.
         seconds_waited: How long that took.
     """
 
-    repeat = True  # Hides the stock serial iterator's read-only property.
-    _state: State
-
     def _set_up(
         self,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: int,
         repeat: bool,
         shuffle: bool | None,
-        order_sampler: Sampler,
+        order_sampler: OrderSampler | None,
         seed: int | None,
         last_batch: str,
-        converter: Callable[..., Any] | None,
+        converter: Converter | None,
     ) -> None:
         if shuffle and order_sampler is not None:
             raise ValueError(
                 f"shuffle={shuffle!r} conflicts with an order_sampler: pass shuffle=None to use "
                 "the sampler now, or shuffle=False to use it once shuffling starts"
             )
-        self.batch_size = batch_size
-        self.repeat = self._repeat = repeat
-        self._last_batch = _checks.one_of("last_batch", last_batch, ("wrap", "short", "drop"))
-        self._converter = _checks.callable_or_none("converter", converter)
-        self._use_sampler(order_sampler)
+        self._shuffle, self._repeat = shuffle, repeat
+        self._sampler = checks.callable_or_none("order_sampler", order_sampler)
+        self._planner = Planner(
+            ordering_for(order_sampler),
+            checks.whole("batch_size", batch_size),
+            repeat,
+            checks.one_of("last_batch", last_batch, ("wrap", "short", "drop")),
+        )
+        self._converter = checks.callable_or_none("converter", converter)
         self.dataset = dataset
         if isinstance(order_sampler, BucketOrderSampler):  # Now, not epochs later at the switch.
             order_sampler._check_size(len(dataset))
-        lap = Lap(_seeding.resolve(seed), len(dataset), shuffle is None or bool(shuffle))
-        self._state = _cursor.start(lap, self._sampler)
-        self._previous_epoch_detail = -1.0
+        self._start(EpochKey(seeding.resolve(seed)), shuffle is None or bool(shuffle), False)
+        self._planner.check(self._state)
         self.examples_served = 0
         self.seconds_waited = 0.0
-        if repeat:
-            _cursor.check_can_repeat(self._state, self._batch_size, self._last_batch)
 
-    def _load(self, segments: list[Segment], convert: bool, after: State | None) -> Any:
-        """Returns the batch, or its `Failure`. `after` is the state to prefetch from, if any."""
-        raise NotImplementedError
+    def _start(self, key: EpochKey, shuffling: bool, follows: bool) -> None:
+        cursor = Cursor(0, 0, False, EpochPlan(0), key, shuffling, follows)
+        self._state: Cursor = self._planner.start(cursor, len(self.dataset))
+        self._previous_epoch_detail = -1.0
 
     def __next__(self) -> Any:
         began = time.perf_counter()
+        self._check_open()
         try:
-            batch = self._advance()
+            before = self._current()
+            after, batch = self._serve(before)
+            # A batch that failed is passed over, as in Chainer. One cut short by Ctrl-C is not.
+            self._previous_epoch_detail, self._state = before.epoch_detail, after
+            if after.is_new_epoch:
+                self._epoch_datasets.catch_up(after.key.epoch)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError("StopIteration was raised by a sampler or a hook") from error
         if type(batch) is Failure:
@@ -85,170 +103,122 @@ class ToggleableShuffling:
     def next(self) -> Any:
         return self.__next__()
 
-    def _advance(self) -> Any:
-        self._follow_dataset_size()
-        before = self._state
-        after, segments = _cursor.step(
-            before, self._batch_size, self.repeat, self._last_batch, self._sampler
-        )
-        if not segments:
-            batch = Failure(StopIteration())
-        elif self._epoch_datasets.changes_each_epoch:
-            batch = self._load_by_epoch(segments, after)
-        else:
-            batch = self._load(segments, self._converter is not None, after)
-
-        # A batch that failed is passed over, as in stock. One cut short by Ctrl-C is not.
-        self._previous_epoch_detail = _detail(before)
-        self._state = after
-        if after.is_new_epoch:
-            self._epoch_datasets.catch_up(after.lap.passes)
-        return batch
-
-    def _load_by_epoch(self, segments: list[Segment], after: State) -> Any:
-        """Runs the datasets' ``on_epoch_end`` between the parts of a batch that spans epochs."""
-        self._epoch_datasets.catch_up(segments[0].lap.passes)
-        if self.repeat:  # An evaluation follows its epoch, so it is meant to see later state.
-            self._epoch_datasets.warn_if_ahead(segments[0].lap.passes)
-        if len(segments) == 1:
-            return self._load(segments, self._converter is not None, after)
-        batch: list[Any] = []
-        for segment in segments:
-            self._epoch_datasets.catch_up(segment.lap.passes)
-            part = self._load([segment], False, None)
-            if type(part) is Failure:
-                return part
-            batch += map(detach, part)  # on_epoch_end may rewrite the arrays under these rows.
-        try:
-            return batch if self._converter is None else self._fetcher.convert(batch, segments)
-        except Exception as error:
-            return Failure(error)
-
-    def _follow_dataset_size(self) -> None:
-        size = len(self._fetcher.dataset)
-        if size != self._state.lap.dataset_size:
-            self._state = _cursor.resize(self._state, size, self._sampler)
+    def _current(self) -> Cursor:
+        """The cursor, once it has followed the dataset's length."""
+        if (size := len(self._loader.dataset)) != self._state.plan.dataset_size:
+            self._state = self._planner.resize(self._state, size)
+        return self._state
 
     def start_shuffle(self) -> None:
         """Shuffles what this epoch has not served yet, and every later epoch."""
-        self._follow_dataset_size()
-        self._state = _cursor.start_shuffle(self._state, self._sampler)
+        self._state = self._planner.toggle(self._current(), True)
 
     def stop_shuffle(self) -> None:
         """Serves the rest of this epoch, and every later epoch, in index order."""
-        self._state = _cursor.stop_shuffle(self._state)
+        self._state = self._planner.toggle(self._state, False)
 
     def reset(self) -> None:
         """Goes back to the start, with a new order if shuffling. `elapsed_epochs` is kept."""
-        lap = _cursor.retry(self._state.lap._replace(dataset_size=len(self.dataset)))
-        self._state = _cursor.start(lap, self._sampler)
-        self._previous_epoch_detail = -1.0
+        self._start(self._state.restarted_key, self._state.shuffling, self._state.follows)
 
     def set_epoch(self, epoch: int) -> None:
         """Sets `elapsed_epochs`, which from now on changes only through this method."""
-        epoch, lap = _checks.whole("epoch", epoch, minimum=0), self._state.lap
-        if epoch != lap.passes or not lap.pinned:
-            attempt = lap.attempt if epoch == lap.passes else 0
-            lap = lap._replace(passes=epoch, attempt=attempt, pinned=True)
-            self._state = self._state._replace(lap=lap)
-            self._epoch_datasets.catch_up(epoch)
+        epoch, key = checks.whole("epoch", epoch, minimum=0), self._state.key
+        key = key if epoch == key.epoch else EpochKey(key.seed, epoch)
+        self._state = self._state._replace(key=key, follows=True)
+        self._epoch_datasets.catch_up(epoch)
 
-    def serialize(self, serializer: Any) -> None:
-        attached = _snapshot.Attachments(self._sampler, self._epoch_datasets)
+    def serialize(self, serializer: Serializer) -> None:
+        sampler = self._planner.ordering.sampler
+        attached = Attachments(sampler, self._epoch_datasets)
+        counts = attached.sampler is not None, len(attached.datasets.members)
         if not is_loading(serializer):
-            self._follow_dataset_size()  # As the next batch would, so that the sizes saved agree.
-            _snapshot.save(serializer, self._state, self._previous_epoch_detail, attached)
+            snapshot = snapshots.Snapshot(self._current(), self._previous_epoch_detail, *counts)
+            snapshots.write(serializer, snapshot)
+            return attached.serialize(serializer)
+        cursor = self._state._replace(
+            plan=self._state.plan._replace(dataset_size=len(self.dataset))
+        )
+        saved = snapshots.read(serializer, snapshots.Snapshot(cursor, None), sampler is not None)
+        if saved is None:
             return
-        loaded = _snapshot.load(serializer, self._state, self.dataset, self._sampler, attached)
-        if loaded is None:
-            return
-        self._state, previous = loaded
+        cursor, previous = saved[:2]
+        attached.load(
+            serializer,
+            saved,
+            lambda: snapshots.check_fits(cursor, len(self.dataset), sampler is not None),
+        )
         if previous is None:  # Early versions of Chainer did not save it.
-            detail = self.epoch_detail
-            previous = (
-                max(detail - self._batch_size / max(self._epoch_size, 1), 0.0) if detail else -1.0
-            )
-        self._previous_epoch_detail = previous
+            detail, step = cursor.epoch_detail, self.batch_size / max(cursor.plan.size, 1)
+            previous = max(detail - step, 0.0) if detail else -1.0
+        self._state, self._previous_epoch_detail = cursor, previous
 
     def __copy__(self) -> Any:
         other = object.__new__(type(self))
-        state = self.__getstate__()
-        shared = (self.dataset, _seeding.NUMPY_GLOBAL, _seeding.PYTHON_GLOBAL)
-        memo = {id(value): value for value in shared}
-        for name in ("_sampler", "_given_sampler"):
-            state[name] = copy.deepcopy(state[name], memo)
-        other.__setstate__(state)
+        other.__setstate__(self.__getstate__())
+        memo = {id(x): x for x in (self.dataset, seeding.NUMPY_GLOBAL, seeding.PYTHON_GLOBAL)}
+        other._sampler, other._planner = copy.deepcopy((self._sampler, self._planner), memo)
         return other
 
-    def __getstate__(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_prefetcher": None, "_version": None, "_finalized": False}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
 
     @property
     def shuffling(self) -> bool:
-        return bool(self._state.lap.shuffling)
+        return self._state.shuffling
 
     @property
     def elapsed_epochs(self) -> int:
-        """The number of finished passes. Unlike ``epoch``, it survives `reset`."""
-        return self._state.lap.passes
+        """The number of finished epochs. Unlike ``epoch``, it survives `reset`."""
+        return self._state.key.epoch
 
     @property
     def epoch_detail(self) -> float:
-        return _detail(self._state)
+        return self._state.epoch_detail
 
     @property
-    def _epoch_size(self) -> int:
-        return self._state.epoch_size
+    def repeat(self) -> bool:
+        return self._planner.repeat
+
+    @repeat.setter
+    def repeat(self, value: bool) -> None:
+        self._planner = self._planner._replace(repeat=value)
 
     @property
     def batch_size(self) -> int:
-        return self._batch_size
+        return self._planner.batch_size
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
-        self._batch_size = _checks.whole("batch_size", value)
+        self._planner = self._planner._replace(batch_size=checks.whole("batch_size", value))
 
     @property
     def dataset(self) -> Any:
-        return self._fetcher.dataset
+        return self._loader.dataset
 
     @dataset.setter
-    def dataset(self, dataset: Any) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(f"dataset must have __len__ and __getitem__, but is {dataset!r}")
+    def dataset(self, dataset: Dataset) -> None:
         self._check_dataset(dataset)
-        self._fetcher = Fetcher(dataset, self._converter)
+        self._loader = Loader(dataset, self._converter)
         self._epoch_datasets = EpochGroup(dataset)
 
-    def _check_dataset(self, dataset: Any) -> None:
-        pass
+    def _check_dataset(self, dataset: Dataset) -> None:
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise TypeError(f"dataset must have __len__ and __getitem__, but is {dataset!r}")
 
     @property
-    def order_sampler(self) -> Sampler:
-        if self._given_sampler is None and self.shuffling:
-            return chainer.iterators.ShuffleOrderSampler()  # type: ignore[no-any-return]
-        return self._given_sampler
+    def order_sampler(self) -> OrderSampler | None:
+        is_default = self._sampler is None and self.shuffling
+        return chainer.iterators.ShuffleOrderSampler() if is_default else self._sampler
 
     @order_sampler.setter
-    def order_sampler(self, sampler: Sampler) -> None:
-        self._use_sampler(sampler)
-        # As in stock, having a sampler means shuffling. But ChainerMN's synchronized iterator,
+    def order_sampler(self, sampler: OrderSampler | None) -> None:
+        self._sampler = checks.callable_or_none("order_sampler", sampler)
+        self._planner = self._planner._replace(ordering=ordering_for(sampler))
+        # As in Chainer, having a sampler means shuffling. But ChainerMN's synchronized iterator,
         # which first sets `communicator` on us, only means to give all ranks the same one.
         if sampler is None or not hasattr(self, "communicator"):
-            lap = self._state.lap._replace(shuffling=sampler is not None)
-            self._state = self._state._replace(lap=lap)
-
-    def _use_sampler(self, sampler: Sampler) -> None:
-        self._given_sampler: Sampler = _checks.callable_or_none("order_sampler", sampler)
-        is_plain_shuffle = (
-            type(sampler) is chainer.iterators.ShuffleOrderSampler
-            and sampler._random is _seeding.NUMPY_GLOBAL  # type: ignore[union-attr]
-        )
-        self._sampler = None if is_plain_shuffle else sampler
-
-
-def _detail(state: State) -> float:
-    return state.epoch + state.current_position / (state.epoch_size or 1)
+            self._state = self._state._replace(shuffling=sampler is not None)

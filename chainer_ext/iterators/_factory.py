@@ -6,10 +6,10 @@ from typing import Any, Union
 
 import chainer
 
-from chainer_ext import _checks
-from chainer_ext.iterators._cursor import Sampler
+from chainer_ext.core import checks
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
+from chainer_ext.ordering import OrderSampler
 
 _Iterator = Union[ToggleableShufflingSerialIterator, ToggleableShufflingMultiprocessIterator]
 
@@ -21,7 +21,7 @@ def make_iterators(
     *,
     test_batch_size: int | None = None,
     shuffle: bool | None = None,
-    order_sampler: Sampler = None,
+    order_sampler: OrderSampler | None = None,
     last_batch: str = "wrap",
     n_processes: int | None = None,
     **options: Any,
@@ -37,11 +37,11 @@ def make_iterators(
         options: For both iterators, such as ``seed`` and ``converter``.
     """
     kind: Any = ToggleableShufflingSerialIterator
-    if n_processes is not None and _checks.whole("n_processes", n_processes, minimum=0):
+    if n_processes is not None and checks.whole("n_processes", n_processes, minimum=0):
         kind = ToggleableShufflingMultiprocessIterator
         options["n_processes"] = n_processes
     if test_batch_size is not None:
-        _checks.whole("test_batch_size", test_batch_size)
+        checks.whole("test_batch_size", test_batch_size)
     ordering = {"shuffle": shuffle, "order_sampler": order_sampler, "last_batch": last_batch}
     train_iterator = kind(_as_dataset("train", train), batch_size, **ordering, **options)
     if test is None:

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import chainer
 
+from chainer_ext.core import Converter, Dataset
+from chainer_ext.executors import Executor, InlineExecutor
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.iterators._cursor import Sampler, Segment, State
-from chainer_ext.workers._codec import Failure
+from chainer_ext.ordering import OrderSampler
 
 
 class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.SerialIterator):  # type: ignore[misc]
     """Chainer's ``SerialIterator``, seeded, exactly resumable, with shuffling that can be toggled.
 
     Args:
-        dataset: Anything with ``__len__`` and ``__getitem__``.
+        dataset: Datasetthing with ``__len__`` and ``__getitem__``.
         batch_size: The examples in a batch. It may be assigned later.
         repeat: If false, stops after one epoch.
         shuffle: If false, serves in index order until `start_shuffle`.
@@ -31,23 +29,19 @@ class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.S
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Dataset,
         batch_size: int,
         repeat: bool = True,
         shuffle: bool | None = None,
-        order_sampler: Sampler = None,
+        order_sampler: OrderSampler | None = None,
         *,
         seed: int | None = None,
         last_batch: str = "wrap",
-        converter: Callable[..., Any] | None = None,
+        converter: Converter | None = None,
     ) -> None:
-        self._shuffle = shuffle
         self._set_up(
             dataset, batch_size, repeat, shuffle, order_sampler, seed, last_batch, converter
         )
 
-    def _load(self, segments: list[Segment], convert: bool, after: State | None) -> Any:
-        try:
-            return self._fetcher.load(segments, convert)
-        except Exception as error:
-            return Failure(error)
+    def _make_executor(self) -> Executor:
+        return InlineExecutor(self._loader)

@@ -7,8 +7,9 @@ from typing import Any
 
 import chainer
 
-from chainer_ext._serializing import is_loading, optional
-from chainer_ext.datasets._group import EpochGroup
+from chainer_ext.core import is_loading, optional
+from chainer_ext.datasets import EpochGroup
+from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower, unwrap
 
 
@@ -41,7 +42,7 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
         self._followers: list[Any] = []
         self._updater: Any = None
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         self._updater = trainer.updater
         # Chainer has no public list of a trainer's iterators or extensions.
         training = dict(getattr(trainer.updater, "_iterators", {}))
@@ -62,7 +63,7 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
                 _warn_if_wrong(iterator, iterator is main)
         self._follow()
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         if self._updater is not trainer.updater:
             self.initialize(trainer)
         self._follow()

@@ -8,6 +8,7 @@ from typing import Any
 
 import chainer
 
+from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, is_follower
 
 
@@ -28,7 +29,7 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
         self._iterator: Any = iterator if isinstance(iterator, str) else _checked(iterator)
         self._prefix = prefix
 
-    def initialize(self, trainer: Any) -> None:
+    def initialize(self, trainer: Trainer) -> None:
         if isinstance(self._iterator, str):
             self._iterator = _checked(trainer.updater.get_iterator(self._iterator))
         self._last = self._read()
@@ -38,7 +39,7 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
             return time.perf_counter(), 0, 0.0
         return time.perf_counter(), self._iterator.examples_served, self._iterator.seconds_waited
 
-    def __call__(self, trainer: Any) -> None:
+    def __call__(self, trainer: Trainer) -> None:
         last, self._last = self._last, self._read()
         seconds, examples, waited = (now - then for now, then in zip(self._last, last))
         weight = math.ceil(seconds * 1e6)  # Chainer cannot load a sum of weights that is a float.

@@ -6,7 +6,8 @@ from typing import Any
 
 import chainer
 
-from chainer_ext._serializing import optional
+from chainer_ext.core import optional
+from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower
 
 
@@ -30,7 +31,7 @@ class ShufflingEnabler(chainer.training.Extension):  # type: ignore[misc]
                 )
         self._done = False
 
-    def __call__(self, trainer: Any = None) -> None:
+    def __call__(self, trainer: Trainer | None = None) -> None:
         if self._done:
             return
         for iterator in self._iterators:

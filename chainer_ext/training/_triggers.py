@@ -7,8 +7,8 @@ from typing import Any
 
 import chainer
 
-from chainer_ext import _checks
-from chainer_ext._serializing import optional
+from chainer_ext.core import checks, optional
+from chainer_ext.training._protocols import Trainer, Trigger
 
 #: 100 * 1.1 is a hair above 110 in floating point, and must still be reached at 110.
 _SLACK = 1 + 1e-12
@@ -18,14 +18,14 @@ class _OnceAnIteration:
     _asked_at = -1
     _answer = False
 
-    def __call__(self, trainer: Any) -> bool:
+    def __call__(self, trainer: Trainer) -> bool:
         iteration = trainer.updater.iteration
         if iteration != self._asked_at:
             self._answer = self._decide(trainer)
             self._asked_at = iteration
         return self._answer
 
-    def _decide(self, trainer: Any) -> bool:
+    def _decide(self, trainer: Trainer) -> bool:
         raise NotImplementedError
 
     def serialize(self, serializer: Any) -> None:
@@ -46,15 +46,15 @@ class ExponentialIntervalTrigger(_OnceAnIteration):
     def __init__(
         self, period: float, unit: str, factor: float = 2, *, max_interval: float | None = None
     ) -> None:
-        self.period = _checks.above("period", period)
-        self.unit = _checks.one_of("unit", unit, ("iteration", "epoch"))
-        self.factor = _checks.above("factor", factor, 1)
+        self.period = checks.above("period", period)
+        self.unit = checks.one_of("unit", unit, ("iteration", "epoch"))
+        self.factor = checks.above("factor", factor, 1)
         self.max_interval = max_interval
         if max_interval is not None:
-            self.max_interval = _checks.above("max_interval", max_interval)
+            self.max_interval = checks.above("max_interval", max_interval)
         self._progress = 0.0
 
-    def _decide(self, trainer: Any) -> bool:
+    def _decide(self, trainer: Trainer) -> bool:
         updater = trainer.updater
         by_epoch = self.unit == "epoch"
         # The last call knows best: an update may take several batches, and calls may be sparse.
@@ -97,18 +97,18 @@ def _powers_until(limit: float, first: float, factor: float) -> int:
 class AnyTrigger(_OnceAnIteration):
     """Fires when any of its triggers does. Each is a trigger or a ``(period, unit)`` pair."""
 
-    def __init__(self, *triggers: Any) -> None:
+    def __init__(self, *triggers: Trigger | tuple[float, str]) -> None:
         if not triggers:
             raise ValueError("triggers must not be empty")
         for trigger in triggers:
             if isinstance(trigger, (tuple, list)) and len(trigger) == 2:
-                _checks.above("period", trigger[0])
-                _checks.one_of("unit", trigger[1], ("iteration", "epoch"))
+                checks.above("period", trigger[0])
+                checks.one_of("unit", trigger[1], ("iteration", "epoch"))
             elif not callable(trigger):
                 raise TypeError(f"triggers must be callable or (period, unit), not {trigger!r}")
         self._triggers = [chainer.training.get_trigger(trigger) for trigger in triggers]
 
-    def _decide(self, trainer: Any) -> bool:
+    def _decide(self, trainer: Trainer) -> bool:
         answers = [trigger(trainer) for trigger in self._triggers]  # Each must see each iteration.
         return any(answers)
 

@@ -1,0 +1,97 @@
+"""Randomness keyed by (purpose, numbers) instead of carried as state.
+
+Snapshots rely on these streams: a change here changes how every saved run goes on.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import math
+import os
+import random
+import struct
+from typing import Any
+
+import numpy
+
+from chainer_ext.core import _checks
+
+#: The objects behind the functions of ``numpy.random`` and ``random``.
+NUMPY_GLOBAL: Any = numpy.random.random.__self__  # type: ignore[attr-defined]
+PYTHON_GLOBAL: Any = random.seed.__self__  # type: ignore[attr-defined]
+
+Saved = tuple[Any, ...]
+
+
+def resolve(seed: int | None) -> int:
+    """Checks a user's seed. None draws one from ``numpy.random``."""
+    if seed is None:
+        return int(numpy.random.randint(2**63, dtype=numpy.int64))
+    number = _checks.whole("seed", seed, minimum=0)
+    if number >= 2**64:
+        raise ValueError(f"seed must be below 2**64, not {seed!r}")
+    return number
+
+
+@functools.cache
+def launcher_rank() -> int:
+    """This process's MPI rank. The launcher's variables reach workers too, which MPI does not."""
+    names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+def _digest(purpose: str, numbers: tuple[int, ...]) -> bytes:
+    return hashlib.sha256((purpose + " %d" * len(numbers) % numbers).encode()).digest()
+
+
+def bits(purpose: str, *numbers: int) -> numpy.random.PCG64:
+    """Random bits that NumPy promises to keep the same in every version."""
+    return numpy.random.PCG64(int.from_bytes(_digest(purpose, numbers), "little"))
+
+
+def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
+    # Both are Mersenne Twisters, which one key would make draw the same numbers.
+    digest = _digest(purpose, numbers)
+    numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
+    random.seed(int.from_bytes(digest[16:], "little"))
+
+
+# The generators' own getters and setters walk their state word by word, which takes as long as
+# loading a light batch. So it is saved and restored as bytes.
+_TWISTER = ctypes.c_char * (624 * 4 + 4)  # The key and the position in it.
+_PYTHON_STATE = _TWISTER.from_address(id(PYTHON_GLOBAL) + object.__basicsize__)
+
+
+@functools.lru_cache(maxsize=1)
+def _numpy_state(twister: numpy.random.MT19937) -> ctypes.Array[ctypes.c_char]:
+    return _TWISTER.from_address(twister.ctypes.state_address)
+
+
+def _find_spare() -> ctypes.Array[ctypes.c_char]:
+    """NumPy makes normal deviates in pairs, and keeps the second outside the bit generator."""
+    probe, pattern = numpy.random.RandomState(0), struct.pack("id", 1, math.pi)
+    probe.set_state(("MT19937", numpy.ones(624, "u4"), 0, 1, math.pi))
+    offset = ctypes.string_at(id(probe), type(probe).__basicsize__).index(pattern)
+    return (ctypes.c_char * len(pattern)).from_address(id(NUMPY_GLOBAL) + offset)
+
+
+_SPARE = _find_spare()
+
+
+def save_globals() -> Saved:
+    source = NUMPY_GLOBAL._bit_generator
+    state = _numpy_state(source).raw if type(source) is numpy.random.MT19937 else source.state
+    return source, state, _SPARE.raw, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next
+
+
+def restore_globals(saved: Saved) -> None:
+    source, state, spare, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next = saved
+    if NUMPY_GLOBAL._bit_generator is not source:
+        numpy.random.set_bit_generator(source)  # type: ignore[attr-defined]
+    if type(state) is bytes:
+        _numpy_state(source).raw = state
+    else:
+        source.state = state
+    _SPARE.raw = spare

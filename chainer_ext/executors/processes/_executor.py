@@ -1,0 +1,171 @@
+"""A queue of tasks, answered in order whatever happens to the workers.
+
+There is no thread. Workers go on with what they have been sent while the trainer computes, and
+everything else happens inside `ProcessExecutor.take`.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import time
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+from chainer_ext.core import Failure, Task
+from chainer_ext.executors._protocols import Job
+from chainer_ext.executors.processes._buffers import MAX_HELD, Leases
+from chainer_ext.executors.processes._child import WorkerOptions
+from chainer_ext.executors.processes._codec import decode
+from chainer_ext.executors.processes._supervisor import Supervisor
+from chainer_ext.executors.processes._worker import Request
+
+_TICK = 0.1  # Seconds between looks at what raises no event.
+_BUDGET = 1 << 30  # Bytes in flight, unless `prefetch` asks for more.
+
+
+class ProcessExecutor:
+    """Keeps at least `prefetch` tasks in flight behind the one that is being taken."""
+
+    _warned_of_memory = False  # Once a process.
+
+    def __init__(self, job: Job, options: WorkerOptions, prefetch: int) -> None:
+        self._job, self._options, self._prefetch = job, options, prefetch
+        self._supervisor = Supervisor(job, options)
+        self._closed = False
+        self._disown()
+        _executors.add(self)
+
+    def _disown(self) -> None:
+        self._supervisor.disown()
+        # Not a lock, which Ctrl-C at the wrong instruction would leave held for ever.
+        self._taking = False
+        self._forget_tasks()
+
+    def _forget_tasks(self) -> None:
+        self._queue: deque[Request] = deque()
+        self._leases = Leases()
+
+    @property
+    def depth(self) -> int:
+        # Two tasks a worker: one to run, and one to go on with while the trainer is away.
+        affordable = (
+            _BUDGET // self._supervisor.result_bytes if self._supervisor.result_bytes else 8
+        )
+        return max(self._prefetch, min(2 * self._options.n_workers, affordable))
+
+    def submit(self, task: Task) -> None:
+        self._supervisor.has_orphans = True
+        self._queue.append(Request(task))
+
+    def drop(self) -> None:
+        unwanted, self._queue = self._queue, deque()
+        for request in unwanted:
+            request.dropped = True
+            if request.reply is not None:
+                request.free_buffer()
+
+    def take(self, timeout: float | None, on_stall: Callable[[Task], None]) -> object:
+        try:
+            self._taking = True
+            return self._take(timeout, on_stall)
+        except BaseException:
+            # Ctrl-C can land in the middle of any bookkeeping. Tasks can be run again.
+            self._stop()
+            raise
+        finally:
+            self._taking = False
+            if self._closed:
+                self._stop()
+
+    def _take(self, timeout: float | None, on_stall: Callable[[Task], None]) -> object:
+        supervisor = self._supervisor
+        if not self._closed:
+            self._leases.collect()
+            supervisor.listen(0)
+        began = warned = inspected = time.monotonic()
+        while not self._closed:
+            request = self._queue[0]
+            if len(request.deaths) > 1:
+                self._queue.popleft()
+                what, how = request.task, ", the second ".join(request.deaths)
+                return Failure(RuntimeError(f"two workers died loading {what}: the first {how}"))
+            if supervisor.has_orphans or request.worker is None:
+                self._assign()
+            if supervisor.news or supervisor.starved:
+                self._warn()
+            if request.reply is not None:
+                return self._open(self._queue.popleft())
+            supervisor.listen(_TICK)
+            now = time.monotonic()
+            if now - inspected >= _TICK and request.reply is None:
+                inspected = now
+                supervisor.inspect(request, began)
+                if timeout is not None and now - warned >= timeout:
+                    warned = now
+                    on_stall(request.task)
+        raise RuntimeError("the iterator was finalized while next() was waiting for a batch")
+
+    def _assign(self) -> None:
+        self._supervisor.has_orphans = False
+        for request in self._queue:
+            # A task that may have killed a worker waits for its turn. So it is blamed for a second
+            # death only if that comes within one `take`, not for any two kills from outside.
+            waits = request.worker is not None or (request.deaths and request is not self._queue[0])
+            if not waits and not self._supervisor.give(request):
+                break
+        self._supervisor.limit_buffers(2 * self.depth + MAX_HELD)
+
+    def _warn(self) -> None:
+        news = self._supervisor.news
+        if self._supervisor.starved and not self._warned_of_memory:
+            ProcessExecutor._warned_of_memory = True
+            news.append(
+                "shared memory (/dev/shm) is full, so batches take a slower way. Enlarge it "
+                "(in Docker: --shm-size), or lower n_processes or n_prefetch"
+            )
+        while news:
+            warnings.warn(news.pop(0), RuntimeWarning, stacklevel=1)
+
+    def _open(self, request: Request) -> object:
+        assert request.worker is not None and request.reply is not None
+        encoded, size = request.reply
+        memory = self._leases.open(request.worker.buffers, request.buffer, size)
+        try:
+            result = decode(encoded, memory)
+        except Exception as error:
+            what = request.task
+            failure = RuntimeError(f"cannot unpickle what a worker loaded for {what}: {error!r}")
+            failure.__cause__ = error
+            return Failure(failure)
+        return result if type(result) is Failure else self._job.rebuild(result)
+
+    def _stop(self) -> None:
+        self._forget_tasks()
+        self._supervisor.stop()
+
+    def close(self) -> None:
+        if self._closed:  # Also at the interpreter's very end, when modules are gone.
+            return
+        self._closed = True
+        self._supervisor.kill()
+        # A `take` in another thread ends within a tick. One that we interrupted cleans up later.
+        deadline = time.monotonic() + 1.0
+        while self._taking and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if not self._taking:
+            self._stop()
+
+
+_executors: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
+
+
+def _for_all(method: Callable[[ProcessExecutor], None]) -> None:
+    for executor in list(_executors):
+        method(executor)
+
+
+os.register_at_fork(after_in_child=lambda: _for_all(ProcessExecutor._disown))
+atexit.register(_for_all, ProcessExecutor.close)

@@ -1,0 +1,127 @@
+"""Carries a job to a worker that is not forked, so that it behaves as it would in a forked one."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import pickle
+import tempfile
+import weakref
+from collections import ChainMap
+from multiprocessing import reduction
+from types import FunctionType
+from typing import IO, Any, ClassVar
+
+import cloudpickle
+import numpy
+
+from chainer_ext.core import seeding
+
+# cloudpickle copies lambdas and the classes of the main script. When a result refers to such a
+# copy, it is sent as a token and arrives as the original.
+_originals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By token.
+_copies: dict[int, Any] = {}  # In a worker, by token.
+_tokens: dict[int, int] = {}  # In a worker, by the id of the copy.
+
+
+def _global_generator(name: str) -> object:
+    return getattr(seeding, name)
+
+
+class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    # With multiprocessing's reducers, a dataset may hold its shared arrays, locks and queues.
+    dispatch_table: ClassVar[Any] = ChainMap(
+        reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+        cloudpickle.Pickler.dispatch_table,
+    )
+
+    def __init__(self, file: IO[bytes]) -> None:
+        super().__init__(file, 5)
+        self.copied: dict[int, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        # After `from numpy.random import rand`, a copy would be a generator that nobody seeds.
+        for name in ("NUMPY_GLOBAL", "PYTHON_GLOBAL"):
+            if value is _global_generator(name):
+                return _global_generator, (name,)
+        if _is_whole_file_map(value):
+            order = "F" if value.flags.fnc else "C"
+            mode = "r" if value.mode == "r" else "r+"
+            arguments = value.filename, value.dtype, mode, value.offset, value.shape, order
+            return numpy.memmap, arguments
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, (type, FunctionType)):
+            self.copied[id(value)] = _originals[id(value)] = value
+        return reduced
+
+
+def _is_whole_file_map(value: Any) -> bool:
+    return (
+        type(value) is numpy.memmap
+        and isinstance(value.base, mmap.mmap)
+        and value.mode != "c"
+        and os.path.exists(value.filename or "")
+    )
+
+
+class JobFile:
+    """An argument of ``Process`` that holds a job. Unless forked, the job travels in a file.
+
+    Not in multiprocessing's own pipe: a large write to it never ends if the child dies early.
+    """
+
+    def __init__(self, job: Any, descriptor: Any = None) -> None:
+        self._job = job
+        self._descriptor = descriptor
+        self._file: IO[bytes] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        pickler = _JobPickler(self._file)
+        try:
+            pickler.dump(self._job)
+        except (TypeError, pickle.PicklingError) as error:
+            raise TypeError(
+                f"the dataset, converter or worker_init cannot be sent to a worker: {error}. "
+                'Open handles in worker_init, or pass start_method="fork"'
+            ) from error
+        pickler.dump(dict(pickler.copied))
+        self._file.seek(0)
+        return JobFile, (None, reduction.DupFd(self._file.fileno()))
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def open(self) -> Any:
+        if self._descriptor is None:
+            return self._job
+        with open(self._descriptor.detach(), "rb") as file:
+            unpickler = pickle.Unpickler(file)
+            job = unpickler.load()
+            _copies.update(unpickler.load())
+        _tokens.update({id(copy): token for token, copy in _copies.items()})
+        return job
+
+
+def _look_up(token: int) -> Any:
+    return _copies[token] if token in _copies else _originals[token]
+
+
+def reduce_shipped(value: Any) -> Any:
+    """The ``reducer_override`` for whatever a worker sends back."""
+    token = _tokens.get(id(value))
+    return NotImplemented if token is None else (_look_up, (token,))
+
+
+class _ReplyPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return reduce_shipped(value)
+
+
+def round_trip(value: Any) -> tuple[bytes, Any]:
+    """Pickles `value` for the trainer, and shows what will arrive."""
+    stream = io.BytesIO()
+    _ReplyPickler(stream, 5).dump(value)
+    return stream.getvalue(), pickle.loads(stream.getvalue())

@@ -1,0 +1,126 @@
+"""The trainer's handle on one worker process."""
+
+from __future__ import annotations
+
+import multiprocessing
+import signal
+import socket
+import time
+from collections import deque
+from contextlib import closing
+from multiprocessing.process import BaseProcess
+
+from chainer_ext.core import Task
+from chainer_ext.executors._protocols import Job
+from chainer_ext.executors.processes import _child
+from chainer_ext.executors.processes._buffers import BufferPool
+from chainer_ext.executors.processes._channel import Channel
+from chainer_ext.executors.processes._shipping import JobFile
+from chainer_ext.executors.processes._signals import SignalHold
+
+
+class Request:
+    """A task on its way through a worker."""
+
+    __slots__ = ("begun", "buffer", "deaths", "dropped", "reply", "task", "worker")
+
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.worker: Worker | None = None
+        self.buffer = 0
+        #: The encoded result and the bytes that it takes in the buffer.
+        self.reply: tuple[bytes | slice, int] | None = None
+        self.dropped = False
+        #: How the workers ended that died with this task at the head of their queue.
+        self.deaths: list[str] = []
+        self.begun = False
+
+    def free_buffer(self) -> None:
+        assert self.worker is not None
+        self.worker.buffers.release(self.buffer)
+
+
+class Worker:
+    """A worker process, and what it has been given.
+
+    Attributes:
+        requests: Sent and not yet answered, in the order in which the worker runs them.
+        ready_at: When the worker had finished starting, or None.
+    """
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.requests: deque[Request] = deque()
+        self.tasks_given = 0
+        self.ready_at: float | None = None
+        self.buffers = BufferPool()
+        self.process: BaseProcess | None = None
+        ours, self._their_end = socket.socketpair()
+        self.channel = Channel(ours, blocking=False)
+        self._their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+
+    def start(self, job: Job, options: _child.WorkerOptions) -> None:
+        job_file, hold = JobFile((job, options.initializer)), SignalHold()
+        process = multiprocessing.get_context(options.start_method).Process(  # type: ignore[attr-defined]
+            target=_child.main,
+            args=(job_file, self.number, self._their_end, self._their_lifeline, hold),
+            name=f"chainer_ext-worker-{self.number}",
+            daemon=True,
+        )
+        try:
+            with closing(job_file), self._their_end, self._their_lifeline:
+                if options.start_method == "fork":
+                    hold.begin()
+                process.start()
+                self.process = process
+        finally:
+            hold.end()
+
+    def give(self, request: Request) -> None:
+        request.worker = self
+        request.buffer, dropped = self.buffers.lend()
+        self.requests.append(request)
+        self.tasks_given += 1
+        # Only on a second attempt is it worth a message to know that the task was reached.
+        self.channel.send((request.task.encode(), bool(request.deaths), request.buffer, dropped))
+
+    def blocks(self, request: Request, since: float, grace: float) -> bool:
+        """Whether `request` has been waiting behind some other task for `grace` seconds."""
+        if (
+            self.ready_at is None
+            or request.reply
+            or not self.requests
+            or self.requests[0] is request
+        ):
+            return False
+        return time.monotonic() - max(since, self.ready_at) > grace
+
+    def kill(self) -> None:
+        if (process := self.process) is not None:
+            process.kill()
+
+    def reap(self, patience: float) -> int | None:
+        """Lets go of a worker that is dead or dying, and returns its exit code."""
+        code = None
+        if self.process is not None:
+            self.process.join(patience)
+            code = self.process.exitcode
+            self.kill()
+        self.let_go()
+        return code
+
+    def let_go(self) -> None:
+        self.channel.close()
+        self._lifeline.close()
+        self.process = None
+        self.requests.clear()  # They point back here, and a cycle would hold on to the buffers.
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "closed its connection"
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
+    return f"was killed by {names.get(-code, 'a signal')} (signal {-code}){hint}"

@@ -1,0 +1,6 @@
+"""Which indices come next. A position is a value, and each move is a function of it."""
+
+from chainer_ext.ordering._cursor import Cursor, EpochPlan
+from chainer_ext.ordering._orders import Ordering, OrderSampler, ordering_for
+from chainer_ext.ordering._planner import EpochEnd, Planner
+from chainer_ext.ordering._samplers import BucketOrderSampler, BufferShuffleOrderSampler

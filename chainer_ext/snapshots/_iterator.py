@@ -1,0 +1,147 @@
+"""The snapshot of an iterator, in our format or in Chainer's."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy
+
+from chainer_ext.core import Array, EpochKey, Serializer, optional
+from chainer_ext.ordering import Cursor, EpochPlan
+
+FORMAT = 1
+_PREFIX = "chainer_ext_"
+
+
+class Snapshot(NamedTuple):
+    cursor: Cursor
+    previous_epoch_detail: float | None
+    #: Whether the state of a sampler lies beside these keys, and that of how many datasets.
+    sampler_saved: bool = False
+    datasets_saved: int = 0
+
+
+def _entries(snapshot: Snapshot) -> dict[str, object]:
+    cursor = snapshot.cursor
+    return {
+        "current_position": cursor.current_position,
+        "epoch": cursor.epoch,
+        "is_new_epoch": cursor.is_new_epoch,
+        "order": cursor.plan.indices(),  # Chainer's iterators need one if they shuffle.
+        "previous_epoch_detail": snapshot.previous_epoch_detail,
+        "chainer_ext_format": FORMAT,
+        "chainer_ext_epoch_size": cursor.plan.size,
+        "chainer_ext_sampler_saved": snapshot.sampler_saved,
+        "chainer_ext_datasets_saved": snapshot.datasets_saved,
+        "chainer_ext_seed": numpy.uint64(cursor.key.seed),
+        "chainer_ext_dataset_size": cursor.plan.dataset_size,
+        "chainer_ext_shuffling": cursor.shuffling,
+        "chainer_ext_passes": cursor.key.epoch,
+        "chainer_ext_attempt": cursor.key.restarts,
+        "chainer_ext_pinned": cursor.follows,
+        "chainer_ext_sampled": cursor.plan.sampled,
+    }
+
+
+def write(serializer: Serializer, snapshot: Snapshot) -> None:
+    for key, value in _entries(snapshot).items():
+        serializer(key, value)
+
+
+def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapshot | None:
+    """What was saved, or None if a lenient load finds nothing. `check_fits` must follow."""
+    found = {key: optional(serializer, key, None, None) for key in [*_entries(current), "_order"]}
+    saved = {k.removeprefix(_PREFIX): numpy.asarray(v) for k, v in found.items() if v is not None}
+    if not saved and not getattr(serializer, "strict", True):
+        return None
+    is_ours = any(key.startswith(_PREFIX) and found[key] is not None for key in found)
+    if is_ours and (version := _number(saved, "format")) != FORMAT:
+        raise ValueError(
+            f"the iterator's snapshot has format {version}, but this chainer_ext reads format "
+            f"{FORMAT}: upgrade chainer_ext"
+        )
+    previous = None
+    if is_ours or "previous_epoch_detail" in saved:
+        previous = _number(saved, "previous_epoch_detail", kinds="fiu", least=-1)
+    if not is_ours:
+        return Snapshot(_read_chainers(saved, current.cursor, has_sampler), previous)
+    attached = _number(saved, "sampler_saved"), _number(saved, "datasets_saved")
+    return Snapshot(_read_ours(saved), previous, *attached)
+
+
+def _read_ours(saved: dict[str, Array]) -> Cursor:
+    if "order" not in saved:
+        raise damaged("order is missing")
+    plan = EpochPlan(_number(saved, "dataset_size"), _order(saved), _number(saved, "sampled"))
+    if plan.size != _number(saved, "epoch_size"):
+        raise damaged(f"order has {plan.size} indices, not {saved['epoch_size']}")
+    shuffling = bool(_number(saved, "shuffling"))
+    if not shuffling and _in_order(plan):
+        plan = plan._replace(order=None)
+    key = EpochKey(_number(saved, "seed"), _number(saved, "passes"), _number(saved, "attempt"))
+    return Cursor(*_position(saved), plan, key, shuffling, bool(_number(saved, "pinned")))
+
+
+def _read_chainers(saved: dict[str, Array], current: Cursor, has_sampler: bool) -> Cursor:
+    plan = EpochPlan(current.plan.dataset_size, _order(saved))
+    # Chainer saves no dataset size. The order's shows it, unless a sampler sets that.
+    if not has_sampler:
+        plan = plan._replace(dataset_size=plan.size)
+    elif plan.order is not None and current.plan.sampled and plan.size != current.plan.size:
+        raise ValueError(
+            f"the snapshot's epoch has {plan.size} examples, "
+            f"but this iterator's has {current.plan.size}"
+        )
+    # An order that happens to be in index order does not show whether it was shuffled.
+    shuffling = plan.order is not None and (current.shuffling or not _in_order(plan))
+    key = EpochKey(current.key.seed, _number(saved, "epoch"))
+    return Cursor(*_position(saved), plan._replace(sampled=shuffling), key, shuffling)
+
+
+def _position(saved: dict[str, Array]) -> tuple[int, int, bool]:
+    is_new_epoch = bool(_number(saved, "is_new_epoch"))
+    return _number(saved, "current_position"), _number(saved, "epoch"), is_new_epoch
+
+
+def _order(saved: dict[str, Array]) -> Array | None:
+    order = saved.get("order", saved.get("_order"))
+    if order is not None and (order.ndim != 1 or order.dtype.kind not in "iu"):
+        raise damaged(f"order has shape {order.shape} and dtype {order.dtype}")
+    return None if order is None else order.astype(numpy.intp)
+
+
+def _in_order(plan: EpochPlan) -> bool:
+    return numpy.array_equal(plan.indices(), numpy.arange(plan.dataset_size))
+
+
+def check_fits(cursor: Cursor, size: int, has_sampler: bool) -> None:
+    if cursor.plan.dataset_size != size:
+        raise ValueError(
+            f"the snapshot is of a dataset of {cursor.plan.dataset_size} examples, "
+            f"but this one has {size}"
+        )
+    if cursor.current_position >= max(cursor.plan.size, 1):
+        raise ValueError(
+            f"the snapshot's current_position is {cursor.current_position}, but an epoch has "
+            f"{cursor.plan.size} examples: it is damaged, or of another dataset"
+        )
+    if cursor.order is None or not len(cursor.order):
+        return
+    if cursor.order.min() < 0 or cursor.order.max() >= size:
+        raise damaged(f"order has indices outside a dataset of {size} examples")
+    # Without a sampler an order is a permutation, of fewer examples if the dataset has grown.
+    if not has_sampler and numpy.any(numpy.bincount(cursor.order) != 1):
+        raise damaged("order repeats or omits examples, and this iterator has no order_sampler")
+
+
+def _number(saved: dict[str, Array], key: str, kinds: str = "biu", least: int = 0) -> Any:
+    if key not in saved:
+        raise damaged(f"{key} is missing")
+    value = saved[key]
+    if value.size != 1 or value.dtype.kind not in kinds or not value.item() >= least:
+        raise damaged(f"{key} is {value!r}")
+    return value.item()
+
+
+def damaged(cause: str) -> ValueError:
+    return ValueError(f"the iterator's snapshot is damaged: {cause}")

@@ -1,0 +1,3 @@
+"""How a dataset is read: by columns, by ``__getitems__``, or one example at a time."""
+
+from chainer_ext.sources._loader import Loader

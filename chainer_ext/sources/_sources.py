@@ -1,0 +1,66 @@
+"""The ways to read the examples of a span."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NoReturn, Protocol
+
+import chainer
+import numpy
+
+from chainer_ext.core import Dataset, Example, Scope, Span, Task
+
+
+class Source(Protocol):
+    def examples(self, span: Span, scope: Scope) -> Iterator[Example]:
+        """Yields the examples. It is consumed behind the gate, within `scope`."""
+
+
+class ItemSource:
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def examples(self, span: Span, scope: Scope) -> Iterator[Example]:
+        dataset = self.dataset
+        try:
+            for scope.offset, index in enumerate(span.indices.flat):  # NumPy's, as Chainer passes.
+                yield dataset[index]
+        except Exception as error:
+            raise_with_note(error, f"while loading index {index} of {type(dataset).__name__}")
+
+
+class BulkSource(ItemSource):
+    def examples(self, span: Span, scope: Scope) -> Iterator[Example]:
+        count = len(span.indices)
+        try:
+            examples = self.dataset.__getitems__(span.indices.tolist())  # type: ignore[attr-defined]
+            if len(examples) != count:
+                raise ValueError(
+                    f"__getitems__ returned {len(examples)} examples for {count} indices"
+                )
+            yield from examples
+        except Exception as error:
+            where = f"{Task([span], False)} of {type(self.dataset).__name__}"
+            raise_with_note(error, f"while loading {where}")
+
+
+def source_for(dataset: Dataset) -> Source:
+    # Asked of the type: a wrapper's __getattr__ would offer that of the dataset inside.
+    return (BulkSource if hasattr(type(dataset), "__getitems__") else ItemSource)(dataset)
+
+
+def is_stored(dataset: Dataset) -> bool:
+    """Whether the examples lie ready in containers, so that reading them runs no user code."""
+    kind = type(dataset)
+    if kind is chainer.datasets.SubDataset:
+        return is_stored(vars(dataset)["_dataset"])
+    if kind is chainer.datasets.TupleDataset:
+        return all(map(is_stored, vars(dataset)["_datasets"]))
+    return kind in (list, tuple, range, numpy.ndarray)
+
+
+def raise_with_note(error: Exception, note: str) -> NoReturn:
+    if isinstance(error, StopIteration):  # It would pass for the end of the data.
+        raise RuntimeError(f"StopIteration was raised {note}") from error
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+    raise error
