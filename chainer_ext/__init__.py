@@ -18,10 +18,15 @@ _FOLDERS = {
     "EpochDataset": "datasets",
     "ExponentialIntervalTrigger": "training",
     "LoaderReport": "training",
+    "MultiprocessIterator": "iterators",
+    "MultithreadIterator": "iterators",
+    "SerialIterator": "iterators",
     "ShufflingEnabler": "training",
     "ToggleableShufflingMultiprocessIterator": "iterators",
+    "ToggleableShufflingMultithreadIterator": "iterators",
     "ToggleableShufflingSerialIterator": "iterators",
     "concat_examples": "batching",
+    "current_rng": "core",
     "make_iterators": "iterators",
     "unwrap_batch": "batching",
 }
@@ -30,6 +35,7 @@ __all__ = list(_FOLDERS)
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole hook.
 if TYPE_CHECKING:
     from chainer_ext.batching import *  # noqa: F403
+    from chainer_ext.core import current_rng as current_rng
     from chainer_ext.datasets import *  # noqa: F403
     from chainer_ext.iterators import *  # noqa: F403
     from chainer_ext.training import *  # noqa: F403

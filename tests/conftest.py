@@ -3,7 +3,7 @@ import signal
 
 import hypothesis
 import pytest
-from support import KINDS
+from support import KINDS, SEEDED
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -26,9 +26,9 @@ def start_method(request):
     return request.param
 
 
-@pytest.fixture(params=list(KINDS))
+@pytest.fixture
 def make(request):
-    """Makes iterators of one class, then of the other, and finalizes them after the test."""
+    """Makes iterators of each class in turn, and finalizes them after the test."""
     made = []
 
     def make(*args, **kwargs):
@@ -38,6 +38,12 @@ def make(request):
     yield make
     for iterator in made:
         iterator.finalize()
+
+
+def pytest_generate_tests(metafunc):
+    if "make" in metafunc.fixturenames:
+        kinds = SEEDED if metafunc.definition.get_closest_marker("no_threads") else KINDS
+        metafunc.parametrize("make", kinds, indirect=True)
 
 
 def pytest_runtest_setup(item):

@@ -17,7 +17,14 @@ import chainer_ext
 ROOT = Path(__file__).parents[1]
 Serial = chainer_ext.ToggleableShufflingSerialIterator
 Multiprocess = chainer_ext.ToggleableShufflingMultiprocessIterator
-KINDS = {"serial": Serial, "multiprocess": functools.partial(Multiprocess, n_processes=2)}
+Multithread = chainer_ext.ToggleableShufflingMultithreadIterator
+KINDS = {
+    "serial": Serial,
+    "multiprocess": functools.partial(Multiprocess, n_processes=2),
+    "multithread": functools.partial(Multithread, n_threads=3),
+}
+#: The classes that seed the global generators.
+SEEDED = ["serial", "multiprocess"]
 
 
 class Computed(chainer.dataset.DatasetMixin):

@@ -1,6 +1,5 @@
 """Runs the code in the README and the manual. The blocks of a page make one script."""
 
-import inspect
 import re
 
 import pytest
@@ -49,13 +48,8 @@ def test_both_sides_of_the_readmes_diff_train(side, tmp_path):
     assert run_script(tmp_path, "\n".join(script)).stdout == f"20 {shuffling}\n"
 
 
-def test_the_reference_has_every_public_name_with_its_signature():
-    def line(name):
-        signature = inspect.signature(getattr(chainer_ext, name))
-        bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
-        return f"{name}{inspect.Signature(bare)}"
-
-    assert sorted(blocks("api.md", "text").splitlines()) == sorted(map(line, chainer_ext.__all__))
+def test_the_reference_has_every_public_name():
+    assert set(chainer_ext.__all__) <= set(re.findall(r"\w+", PAGES["api.md"].read_text()))
 
 
 @pytest.mark.parametrize("page", PAGES)

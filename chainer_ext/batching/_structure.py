@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from chainer_ext.core import Example
+
 
 class Layout(NamedTuple):
     """How a flat sequence of fields makes an example, or of columns a converted batch."""
@@ -59,6 +61,15 @@ def leaves(nest: Any) -> Iterator[Any]:
     return iter(found)
 
 
-def detach(example: Any) -> Any:
-    """A copy of the containers and arrays of `example`, safe from a dataset that refills them."""
-    return map_leaves(lambda x: x.copy("K") if isinstance(x, numpy.ndarray) else x, example)
+def detach(example: Example) -> Example:
+    """A copy of `example`, safe from a dataset that refills its memory."""
+    return map_leaves(_copy, example)
+
+
+def _copy(leaf: Example) -> Example:
+    if isinstance(leaf, numpy.ndarray) and not leaf.dtype.hasobject:
+        return leaf.copy("K")
+    try:
+        return copy.deepcopy(leaf)
+    except Exception:  # A handle, a lock or a module is shared.
+        return leaf

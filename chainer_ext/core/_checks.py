@@ -30,6 +30,10 @@ def above(name: str, value: Any, bound: float = 0) -> float:
     return number
 
 
+def timeout(name: str, value: float | None) -> float | None:
+    return value if value is None or value in (0, math.inf) else above(name, value)
+
+
 def one_of(name: str, value: object, choices: Sequence[str]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")

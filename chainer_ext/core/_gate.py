@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 
-from chainer_ext.core import _seeding
+import numpy
+
+from chainer_ext.core import _seeding, _settings
 from chainer_ext.core._types import T
 
 
@@ -13,18 +15,20 @@ class Scope:
     """What user code may see during one call.
 
     Attributes:
-        purpose, key: The name and the numbers of its random streams.
+        purpose, key: The name and the numbers of its random streams. For examples the last
+            number is the position of their span.
         epoch: The iterator's epoch that the call belongs to, if any.
         seeds_globals: Whether ``numpy.random`` and its like are seeded, and restored afterwards.
         offset: While examples are read one by one, the place of the current one in its span.
     """
 
-    __slots__ = ("epoch", "key", "offset", "purpose", "rank", "seeds_globals")
+    __slots__ = ("epoch", "generator", "key", "offset", "purpose", "rank", "seeds_globals")
 
     def __init__(self, purpose: str, key: tuple[int, ...], epoch: int | None, rank: int) -> None:
         self.purpose, self.key, self.epoch, self.rank = purpose, key, epoch, rank
         self.seeds_globals = True
         self.offset: int | None = None
+        self.generator: tuple[int | None, numpy.random.Generator] | None = None
 
 
 # Unlike an attribute of the dataset, this passes through any wrapper and can run ahead.
@@ -32,29 +36,60 @@ _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
 def call_user_code(scope: Scope, function: Callable[..., T], *arguments: object) -> T:
-    """Calls `function` within `scope`, and leaves the caller's generators as they were.
+    """Calls `function` within `scope`, then restores the caller's generators and settings.
 
     Saving changes nothing and restoring can be repeated, so a signal handler may raise anywhere.
     """
     outer = _scope.get()
-    saved = _seeding.save_globals() if scope.seeds_globals else None
+    if outer is not None and not outer.seeds_globals:
+        scope.seeds_globals = False
+    config = _settings.local_config()
+    saved = outer, config, config.copy(), _seeding.save_globals() if scope.seeds_globals else ()
     try:
         try:
             _scope.set(scope)
-            if saved:
+            if scope.seeds_globals:
                 _seeding.seed_globals(scope.purpose, scope.key)
             return function(*arguments)
         finally:
-            _leave(outer, saved)
+            _leave(*saved)
     except BaseException:
-        _leave(outer, saved)
+        _leave(*saved)
         raise
 
 
-def _leave(outer: Scope | None, saved: _seeding.Saved | None) -> None:
+def _leave(
+    outer: Scope | None, config: dict[str, object], values: dict[str, object], saved: _seeding.Saved
+) -> None:
     _scope.set(outer)
+    config.clear()
+    config.update(values)
     if saved:
         _seeding.restore_globals(saved)
+
+
+def current_rng() -> numpy.random.Generator:
+    """The generator of the example that is being loaded: the same draws in every iterator class.
+
+    It is fixed by the seed, the epoch and the example's position. Calls within one example continue
+    one generator. A converter, ``__getitems__``, sampler or epoch hook gets one for its whole call.
+
+    Raises:
+        RuntimeError: Outside code that one of our iterators has called.
+    """
+    scope = _scope.get()
+    if scope is None:
+        raise RuntimeError(
+            "current_rng() works only in code that a chainer_ext iterator calls, such as a dataset "
+            "or a converter, and only in the thread that it is called in"
+        )
+    if scope.generator is None or scope.generator[0] != scope.offset:
+        if scope.offset is None:
+            bits = _seeding.bits(f"rng {scope.purpose}", *scope.key)
+        else:
+            bits = _seeding.bits("rng", *scope.key[:-1], scope.key[-1] + scope.offset)
+        scope.generator = scope.offset, numpy.random.Generator(bits)
+    return scope.generator[1]
 
 
 def current_epoch() -> int | None:

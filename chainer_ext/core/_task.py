@@ -31,6 +31,8 @@ class Span(NamedTuple):
 class Task(NamedTuple):
     spans: list[Span]
     convert: bool
+    #: The trainer's settings, if the task runs elsewhere.
+    settings: bytes = b""
 
     @property
     def indices(self) -> Indices:

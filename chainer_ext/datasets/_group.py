@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from itertools import islice
 
-from chainer_ext.core import Serializer, is_loading
+from chainer_ext.core import Scope, Serializer, call_user_code, is_loading
 from chainer_ext.datasets._epoch import EpochDataset
 
 #: How long a container, and a container within one, may be to be searched. A longer one holds
@@ -40,6 +40,17 @@ class EpochGroup:
         self.members = [part for part in parts_of(dataset) if isinstance(part, EpochDataset)]
         #: Whether a member overrides ``on_epoch_end``.
         self.changes_each_epoch = any(member._changes_each_epoch for member in self.members)
+        #: The members that override ``prepare_epoch``.
+        self.prepares = [
+            member
+            for member in self.members
+            if type(member).prepare_epoch is not EpochDataset.prepare_epoch
+        ]
+
+    def prepare(self, scope: Scope) -> None:
+        """Has ``prepare_epoch`` run now, in this thread, for the epoch of `scope`."""
+        for member in self.prepares:
+            call_user_code(scope, getattr, member, "epoch_state")
 
     def overlaps(self, other: EpochGroup) -> bool:
         return any(mine is theirs for mine in self.members for theirs in other.members)

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from chainer_ext.core import Failure, Task
+from chainer_ext.core import Failure, Task, settings
 from chainer_ext.executors._protocols import Executor, Job
 
 
@@ -29,9 +29,11 @@ class Prefetcher:
     ) -> object:
         """The result or `Failure` of `task`, which `guesses` are expected to follow."""
         executor, submitted, pid = self.executor, self._submitted, os.getpid()
-        if not (depth := executor.depth):
+        if not executor.depth:
             executor.submit(task)
             return executor.take(timeout, on_stall)
+        now = settings.capture()
+        task = Task(task.spans, task.convert, now)
         self._submitted = deque()  # If we are interrupted, the next call starts afresh.
         if not submitted or submitted.popleft() != (pid, task.encode()):
             submitted.clear()
@@ -39,12 +41,18 @@ class Prefetcher:
             executor.submit(task)
         if not submitted:
             self._guesses = guesses
-        for guess in islice(self._guesses, max(depth - len(submitted), 0)):
+        for guess in islice(self._guesses, max(executor.depth - len(submitted), 0)):
+            guess = Task(guess.spans, guess.convert, now)
             submitted.append((pid, guess.encode()))
             executor.submit(guess)
         result = executor.take(timeout, on_stall)
         self._submitted = submitted
         return result
+
+    def drop(self) -> None:
+        if self._submitted:
+            self._submitted = deque()
+            self.executor.drop()
 
 
 class InlineExecutor:
@@ -67,4 +75,5 @@ class InlineExecutor:
     def drop(self) -> None:
         pass
 
-    close = drop
+    def close(self, patience: float) -> None:
+        pass

@@ -7,10 +7,32 @@ from typing import Any, Protocol
 
 from chainer_ext.core import ResultWriter, Task
 
+TICK = 0.1  # Seconds between looks at what raises no event.
+GRACE = 2.0  # Seconds that the wanted task waits behind one that is no longer wanted.
+FINALIZED = "the iterator was finalized while next() was waiting for a batch"
+
+
+class SharedTask(Protocol):
+    """A task that several threads work on."""
+
+    #: How many threads it can keep busy.
+    @property
+    def width(self) -> int: ...
+
+    def work(self) -> None:
+        """Loads examples until none is left to claim."""
+
+    def cancel(self) -> None: ...
+
+    def finish(self) -> object:
+        """The result. Called once, by the last thread whose `work` ends."""
+
 
 class Job(Protocol):
     def load(self, task: Task) -> object:
         """The result, made in this thread."""
+
+    def share(self, task: Task) -> SharedTask: ...
 
     def write(self, task: Task, writer: ResultWriter) -> object:
         """What a worker process sends for `rebuild` to make the result from."""
@@ -33,5 +55,5 @@ class Executor(Protocol):
     def drop(self) -> None:
         """Forgets the tasks that have not been taken."""
 
-    def close(self) -> None:
-        """Ends the workers. Safe from any thread, and from a signal handler."""
+    def close(self, patience: float) -> None:
+        """Ends the workers within `patience` seconds. Safe from any thread or signal handler."""

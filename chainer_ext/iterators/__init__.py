@@ -2,13 +2,22 @@
 
 from chainer_ext.iterators._factory import make_iterators
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
+from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
 from chainer_ext.ordering import BucketOrderSampler, BufferShuffleOrderSampler
+
+SerialIterator = ToggleableShufflingSerialIterator
+MultiprocessIterator = ToggleableShufflingMultiprocessIterator
+MultithreadIterator = ToggleableShufflingMultithreadIterator
 
 __all__ = [
     "BucketOrderSampler",
     "BufferShuffleOrderSampler",
+    "MultiprocessIterator",
+    "MultithreadIterator",
+    "SerialIterator",
     "ToggleableShufflingMultiprocessIterator",
+    "ToggleableShufflingMultithreadIterator",
     "ToggleableShufflingSerialIterator",
     "make_iterators",
 ]

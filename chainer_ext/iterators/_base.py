@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
+from contextlib import suppress
 from typing import Any
 
 import chainer
@@ -106,11 +107,13 @@ class ToggleableShuffling(Pipeline):
     def _current(self) -> Cursor:
         """The cursor, once it has followed the dataset's length."""
         if (size := len(self._loader.dataset)) != self._state.plan.dataset_size:
+            self._drop_guesses()
             self._state = self._planner.resize(self._state, size)
         return self._state
 
     def start_shuffle(self) -> None:
         """Shuffles what this epoch has not served yet, and every later epoch."""
+        self._drop_guesses()
         self._state = self._planner.toggle(self._current(), True)
 
     def stop_shuffle(self) -> None:
@@ -119,6 +122,7 @@ class ToggleableShuffling(Pipeline):
 
     def reset(self) -> None:
         """Goes back to the start, with a new order if shuffling. `elapsed_epochs` is kept."""
+        self._drop_guesses()
         self._start(self._state.restarted_key, self._state.shuffling, self._state.follows)
 
     def set_epoch(self, epoch: int) -> None:
@@ -142,6 +146,7 @@ class ToggleableShuffling(Pipeline):
         saved = snapshots.read(serializer, snapshots.Snapshot(cursor, None), sampler is not None)
         if saved is None:
             return
+        self._drop_guesses()
         cursor, previous = saved[:2]
         attached.load(
             serializer,
@@ -157,7 +162,8 @@ class ToggleableShuffling(Pipeline):
         other = object.__new__(type(self))
         other.__setstate__(self.__getstate__())
         memo = {id(x): x for x in (self.dataset, seeding.NUMPY_GLOBAL, seeding.PYTHON_GLOBAL)}
-        other._sampler, other._planner = copy.deepcopy((self._sampler, self._planner), memo)
+        with suppress(Exception):  # A sampler that cannot be copied is shared, as in Chainer.
+            other._sampler, other._planner = copy.deepcopy((self._sampler, self._planner), memo)
         return other
 
     def __getstate__(self) -> dict[str, object]:
@@ -202,8 +208,8 @@ class ToggleableShuffling(Pipeline):
     @dataset.setter
     def dataset(self, dataset: Dataset) -> None:
         self._check_dataset(dataset)
-        self._loader = Loader(dataset, self._converter)
         self._epoch_datasets = EpochGroup(dataset)
+        self._loader = Loader(dataset, self._converter, self._epoch_datasets.changes_each_epoch)
 
     def _check_dataset(self, dataset: Dataset) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):

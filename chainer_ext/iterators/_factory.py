@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Union
+from typing import Any
 
 import chainer
 
 from chainer_ext.core import checks
+from chainer_ext.iterators._base import ToggleableShuffling
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
+from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
 from chainer_ext.ordering import OrderSampler
-
-_Iterator = Union[ToggleableShufflingSerialIterator, ToggleableShufflingMultiprocessIterator]
 
 
 def make_iterators(
@@ -24,8 +24,9 @@ def make_iterators(
     order_sampler: OrderSampler | None = None,
     last_batch: str = "wrap",
     n_processes: int | None = None,
+    n_threads: int | None = None,
     **options: Any,
-) -> tuple[_Iterator, _Iterator | None]:
+) -> tuple[ToggleableShuffling, ToggleableShuffling | None]:
     """Returns a repeating iterator over `train` and a one-pass one, in index order, over `test`.
 
     Args:
@@ -34,12 +35,18 @@ def make_iterators(
         test_batch_size: By default, `batch_size`.
         shuffle, order_sampler, last_batch: For the training iterator.
         n_processes: The workers of each iterator. None or 0 gives serial iterators.
+        n_threads: The threads of each iterator, in place of processes.
         options: For both iterators, such as ``seed`` and ``converter``.
     """
     kind: Any = ToggleableShufflingSerialIterator
     if n_processes is not None and checks.whole("n_processes", n_processes, minimum=0):
         kind = ToggleableShufflingMultiprocessIterator
         options["n_processes"] = n_processes
+    if n_threads is not None and checks.whole("n_threads", n_threads, minimum=0):
+        if n_processes:
+            raise ValueError(f"give n_processes={n_processes} or n_threads={n_threads}, not both")
+        kind = ToggleableShufflingMultithreadIterator
+        options["n_threads"] = n_threads
     if test_batch_size is not None:
         checks.whole("test_batch_size", test_batch_size)
     ordering = {"shuffle": shuffle, "order_sampler": order_sampler, "last_batch": last_batch}

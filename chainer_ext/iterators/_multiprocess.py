@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import multiprocessing
-import os
-import sys
-import warnings
 from collections.abc import Callable
 
 import chainer
 
 from chainer_ext.batching import is_gpu_array
-from chainer_ext.core import Converter, Dataset, Task, checks
+from chainer_ext.core import Converter, Dataset, checks
 from chainer_ext.datasets import parts_of
-from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions
+from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, usable_cpus
 from chainer_ext.iterators._base import ToggleableShuffling
 from chainer_ext.ordering import OrderSampler
 
@@ -57,12 +53,10 @@ class ToggleableShufflingMultiprocessIterator(
         worker_init: Callable[[int], object] | None = None,
     ) -> None:
         self.shuffle = shuffle
-        self.n_processes = checks.whole("n_processes", n_processes or _usable_cpus())
+        self.n_processes = checks.whole("n_processes", n_processes or usable_cpus())
         self.n_prefetch = max(checks.whole("n_prefetch", n_prefetch, minimum=0), 1)
         self.shared_mem = shared_mem
-        if dataset_timeout not in (None, 0, math.inf):
-            dataset_timeout = checks.above("dataset_timeout", dataset_timeout)
-        self.dataset_timeout = dataset_timeout
+        self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
         if maxtasksperchild is not None:
             maxtasksperchild = checks.whole("maxtasksperchild", maxtasksperchild)
         self._maxtasksperchild = maxtasksperchild
@@ -97,15 +91,11 @@ class ToggleableShufflingMultiprocessIterator(
         options = self.n_processes, self._maxtasksperchild, self._method(), self._worker_init
         return ProcessExecutor(self._loader, WorkerOptions(*options), self.n_prefetch)
 
-    def _warn_of_stall(self, task: Task) -> None:
-        message = f"still waiting for {task} after {self.dataset_timeout} s."
-        if self._method() == "fork":
-            message += (
-                " A lock that was held when the workers were forked (OpenCV, BLAS, logging) blocks"
-                ' them for ever: start_method="forkserver" or "spawn" avoids that.'
-            )
-        message += " If the dataset is only slow, raise dataset_timeout."
-        warnings.warn(message, self.TimeoutWarning, stacklevel=1)
+    def _stall_advice(self) -> str:
+        return (
+            " A lock that was held when the workers were forked (OpenCV, BLAS, logging) blocks"
+            ' them for ever: start_method="forkserver" or "spawn" avoids that.'
+        ) * (self._method() == "fork")
 
     def reset(self) -> None:
         if self._finalized:
@@ -116,7 +106,3 @@ class ToggleableShufflingMultiprocessIterator(
         """Ends the workers, from any thread. Batches and snapshots stay usable."""
         self._finalized = True
         self._close()
-
-
-def _usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from chainer_ext.batching import detach
+import chainer
+
 from chainer_ext.core import EpochKey, Failure, Span, Task
 from chainer_ext.datasets import EpochGroup
 from chainer_ext.executors import Executor, Prefetcher
@@ -27,12 +29,25 @@ class Pipeline:
     def _make_executor(self) -> Executor:
         raise NotImplementedError
 
+    def _loads_by_epoch(self, cursor: Cursor) -> bool:
+        """Whether nothing may be loading while an epoch ends."""
+        return self._epoch_datasets.changes_each_epoch
+
+    def _stall_advice(self) -> str:
+        return ""
+
     def _warn_of_stall(self, task: Task) -> None:
-        pass
+        message = (
+            f"still waiting for {task} after {self.dataset_timeout} s.{self._stall_advice()} "
+            "If the dataset is only slow, raise dataset_timeout."
+        )
+        category = chainer.iterators.MultiprocessIterator.TimeoutWarning
+        # Without a registry of what has been shown, the default filter lets it repeat.
+        warnings.warn_explicit(message, category, __file__, 1, __name__)
 
     def _serve(self, cursor: Cursor) -> tuple[Cursor, Any]:
         """The cursor after the next batch, and that batch or its `Failure`."""
-        if self._epoch_datasets.changes_each_epoch:
+        if self._loads_by_epoch(cursor):
             return self._serve_by_epoch(cursor)
         after, spans = self._planner.step(cursor)
         if not spans:
@@ -48,9 +63,7 @@ class Pipeline:
         def load(spans: list[Span], complete: bool, guesses: Iterator[Task]) -> None:
             for span in spans[len(parts) :]:
                 task = Task([span], convert and complete and len(spans) == 1)
-                part = self._load(task, guesses)
-                # on_epoch_end may rewrite the arrays under these rows.
-                parts.append(part if type(part) is Failure or task.convert else detach(part[:]))
+                parts.append(self._load(task, guesses))
 
         def on_end(spans: list[Span], complete: bool, key: EpochKey) -> int:
             load(spans, complete, iter(()))
@@ -75,19 +88,23 @@ class Pipeline:
         loader, prefetcher = self._loader, self._prefetcher
         version = loader, len(loader.dataset), self._epoch_datasets.revision()
         if prefetcher is None or version != self._version:
-            self._close()
+            self._close(patience=5.0)  # The next workers may need a lock that these hold.
             prefetcher = self._prefetcher = Prefetcher(self._make_executor())
             self._version = version
             self._check_open()  # Another thread may have closed the old executor only.
         return prefetcher.load(task, guesses, self.dataset_timeout, self._warn_of_stall)
 
+    def _drop_guesses(self) -> None:
+        if self._prefetcher is not None:
+            self._prefetcher.drop()
+
     def _check_open(self) -> None:
         pass
 
-    def _close(self) -> None:
+    def _close(self, patience: float = 1.0) -> None:
         prefetcher, self._prefetcher = self._prefetcher, None
         if prefetcher is not None:
-            prefetcher.executor.close()
+            prefetcher.executor.close(patience)
 
 
 def _guesses(

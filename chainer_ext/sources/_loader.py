@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import chainer
 import numpy
@@ -30,22 +30,28 @@ from chainer_ext.core import (
 )
 from chainer_ext.sources._columns import select
 from chainer_ext.sources._refills import RefillGuard
+from chainer_ext.sources._shared import SplitTask, WholeTask
 from chainer_ext.sources._sources import is_stored, raise_with_note, source_for
 
 
 class Loader:
-    """Reads from a dataset, and runs the iterator's converter."""
+    """Reads from a dataset, and runs the iterator's converter.
 
-    def __init__(self, dataset: Dataset, converter: Converter | None) -> None:
+    Args:
+        changes: Whether the dataset may rewrite the memory of examples that it has returned.
+    """
+
+    def __init__(self, dataset: Dataset, converter: Converter | None, changes: bool) -> None:
         self.dataset = dataset
         self.converter = converter
-        self._source = source_for(dataset)
+        self.source = source_for(dataset)
         self._only_stacks = converter in (concat_examples, chainer.dataset.concat_examples)
         self._arguments = (None,) if converter is not None and _takes_device(converter) else ()
-        self._guard = RefillGuard()
+        self._changes = changes
+        self.guard = RefillGuard(changes or None)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Loader, (self.dataset, self.converter)
+        return Loader, (self.dataset, self.converter, self._changes)
 
     def load(self, task: Task) -> list[Example] | ConvertedBatch:
         """The batch, read in this thread."""
@@ -58,7 +64,9 @@ class Loader:
         elif is_stored(self.dataset):
             batch = [self.dataset[index] for index in indices.tolist()]
         else:
-            self._read(task, lambda examples: batch.extend(self._guard.collect(examples)))
+            for span in task.spans:
+                scope, examples = self._examples(span)
+                batch += call_user_code(scope, self.guard.collect, examples, scope)
         return self.convert(batch, task) if task.convert else batch
 
     def write(self, task: Task, writer: ResultWriter) -> Stacked | ConvertedBatch:
@@ -79,7 +87,8 @@ class Loader:
         # Stack in shared memory only what will be sent as it is.
         is_final = self._only_stacks or not task.convert
         stacker = Stacker(len(indices), writer.empty if is_final else numpy.empty, freeze)
-        self._read(task, stacker.extend)
+        for scope, examples in map(self._examples, task.spans):
+            call_user_code(scope, stacker.extend, examples)
         stacked = stacker.result()
         if not task.convert:
             return stacked
@@ -90,10 +99,19 @@ class Loader:
     def rebuild(self, result: Stacked | ConvertedBatch) -> list[Example] | ConvertedBatch:
         return result if isinstance(result, ConvertedBatch) else to_batch(result)
 
-    def _read(self, task: Task, consume: Callable[[Iterator[Example]], None]) -> None:
-        for span in task.spans:
-            scope = _scope("examples", span)
-            call_user_code(scope, consume, self._source.examples(span, scope))
+    def share(self, task: Task) -> SplitTask | WholeTask:
+        """The task, for threads."""
+        splits = self.source.is_divisible and not select(self.dataset, task.indices)
+        return SplitTask(self, task) if splits else WholeTask(self, task)
+
+    def _examples(self, span: Span) -> tuple[Scope, Iterator[Example]]:
+        scope = self.scope("examples", span)
+        # The indices are NumPy's integers, as Chainer passes them.
+        return scope, self.source.examples(span, enumerate(span.indices.flat), scope)
+
+    def scope(self, purpose: str, span: Span) -> Scope:
+        (seed, epoch, restarts), rank = span.key, seeding.launcher_rank()
+        return Scope(purpose, (seed, rank, epoch, restarts, span.position), epoch, rank)
 
     def convert(self, batch: list[Example], task: Task) -> ConvertedBatch:
         assert self.converter is not None
@@ -101,16 +119,11 @@ class Loader:
         try:
             if self._only_stacks:
                 return ConvertedBatch(concat_examples(batch), length)
-            scope = _scope("converter", task.spans[0])
+            scope = self.scope("converter", task.spans[0])
             arrays = call_user_code(scope, self.converter, batch, *self._arguments)
         except Exception as error:
             raise_with_note(error, f"while converting {task}")
         return ConvertedBatch(arrays, length)
-
-
-def _scope(purpose: str, span: Span) -> Scope:
-    (seed, epoch, restarts), rank = span.key, seeding.launcher_rank()
-    return Scope(purpose, (seed, rank, epoch, restarts, span.position), epoch, rank)
 
 
 def _takes_device(converter: Converter) -> bool:

@@ -10,27 +10,37 @@ import numpy
 
 from chainer_ext.core import Dataset, Example, Scope, Span, Task
 
+#: Examples to load: the offset of each in its span, and its index.
+Claims = Iterator[tuple[int, numpy.intp]]
+
 
 class Source(Protocol):
-    def examples(self, span: Span, scope: Scope) -> Iterator[Example]:
+    #: Whether threads can share the examples of a span.
+    is_divisible: bool
+
+    def examples(self, span: Span, claims: Claims, scope: Scope) -> Iterator[Example]:
         """Yields the examples. It is consumed behind the gate, within `scope`."""
 
 
 class ItemSource:
+    is_divisible = True
+
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
 
-    def examples(self, span: Span, scope: Scope) -> Iterator[Example]:
+    def examples(self, span: Span, claims: Claims, scope: Scope) -> Iterator[Example]:
         dataset = self.dataset
         try:
-            for scope.offset, index in enumerate(span.indices.flat):  # NumPy's, as Chainer passes.
+            for scope.offset, index in claims:
                 yield dataset[index]
         except Exception as error:
             raise_with_note(error, f"while loading index {index} of {type(dataset).__name__}")
 
 
 class BulkSource(ItemSource):
-    def examples(self, span: Span, scope: Scope) -> Iterator[Example]:
+    is_divisible = False
+
+    def examples(self, span: Span, claims: Claims, scope: Scope) -> Iterator[Example]:
         count = len(span.indices)
         try:
             examples = self.dataset.__getitems__(span.indices.tolist())  # type: ignore[attr-defined]

@@ -141,6 +141,7 @@ def test_examples_arrive_as_they_were(case):
 @pytest.mark.parametrize("converter", [None, list])
 @pytest.mark.parametrize("batch_size", [1, 4])
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, 0), lambda x: [{"x": x[: x[0] + 1]}]])
+@pytest.mark.no_threads
 def test_a_dataset_that_refills_one_buffer(make, wrap, batch_size, converter):
     buffer = numpy.zeros(2000, int)
 

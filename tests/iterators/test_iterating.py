@@ -206,6 +206,7 @@ def test_draws_differ_after_reset(make):
     assert [a[0] == b[0] and a[1] != b[1] for a, b in zip(first, iterator.next())] == [True, True]
 
 
+@pytest.mark.no_threads
 def test_numpy_random_seed_fixes_the_stream_whatever_the_trainer_draws(make):
     streams = []
     for draws in (0, 3):
@@ -217,6 +218,7 @@ def test_numpy_random_seed_fixes_the_stream_whatever_the_trainer_draws(make):
 
 
 @pytest.mark.parametrize("normals", [1, 2])  # After an odd number NumPy holds a spare one.
+@pytest.mark.no_threads
 def test_the_trainers_generators_are_left_as_they_were(make, normals):
     def draws(between):
         numpy.random.seed(5)

@@ -40,6 +40,7 @@ def test_the_settings_of_speech_recipes(start_method, tmp_path):
 
 @pytest.mark.parametrize("extend_after_loading", [False, True])
 @pytest.mark.parametrize("stop", [3, 9, 10, 11, 17])
+@pytest.mark.no_threads
 def test_resume_around_the_switch(make, stop, extend_after_loading, tmp_path):
     whole = sortagrad(make(noisy(N), 5, shuffle=False, seed=1), (25, "iteration"), tmp_path)
     first = sortagrad(make(noisy(N), 5, shuffle=False, seed=1), (stop, "iteration"), tmp_path)

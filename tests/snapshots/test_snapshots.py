@@ -4,7 +4,19 @@ import pickle
 import chainer
 import numpy
 import pytest
-from support import KINDS, ROOT, Multiprocess, Serial, assert_same, flat, load, noisy, save, take
+from support import (
+    KINDS,
+    ROOT,
+    SEEDED,
+    Multiprocess,
+    Serial,
+    assert_same,
+    flat,
+    load,
+    noisy,
+    save,
+    take,
+)
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -18,8 +30,9 @@ def advanced(iterator, count):
     return iterator
 
 
-@pytest.mark.parametrize("other", KINDS)
+@pytest.mark.parametrize("other", SEEDED)
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.no_threads
 def test_the_snapshot_wins_over_the_constructor_for_ever(make, other, shuffle):
     iterator = advanced(make(noisy(10), 4, shuffle=shuffle, seed=1), 4)
     with load(save(iterator), KINDS[other](noisy(10), 4, shuffle=not shuffle, seed=2)) as resumed:
@@ -28,6 +41,7 @@ def test_the_snapshot_wins_over_the_constructor_for_ever(make, other, shuffle):
         assert take(resumed, 20) == take(iterator, 20)
 
 
+@pytest.mark.no_threads
 def test_saving_changes_nothing(make):
     iterator = make(noisy(10), 4, seed=1)
     served = [(save(iterator), iterator.next())[1] for _ in range(12)]
@@ -60,6 +74,7 @@ def test_a_snapshot_is_plain_numbers_that_later_moves_leave_alone():
     assert {value.dtype.kind for value in held.values()} <= set("biuf")
 
 
+@pytest.mark.no_threads
 def test_hdf5(make, tmp_path):
     iterator = advanced(make(noisy(10), 4, seed=2**63 + 1), 4)
     chainer.serializers.save_hdf5(tmp_path / "s.h5", iterator)
@@ -77,6 +92,7 @@ def test_stock_fixtures_load(make, name):
     assert flat(iterator, 4) == numpy.load(path)["order"][2:].tolist()
 
 
+@pytest.mark.no_threads
 def test_the_format_1_fixture_goes_on_as_its_run_did(make):
     iterator = load((FIXTURES / "format_1.npz").read_bytes(), make(noisy(10), 4, shuffle=False))
     expected = numpy.load(FIXTURES / "format_1_continuation.npy")
@@ -105,6 +121,7 @@ def assert_refused(make, snapshot, message, length=10):
 
 @pytest.mark.parametrize("kind", [Serial, chainer.iterators.SerialIterator])
 @pytest.mark.parametrize("length", [7, 13])
+@pytest.mark.no_threads
 def test_a_dataset_of_another_size_is_refused(make, kind, length):
     assert_refused(make, save(advanced(kind(range(10), 4), 1)), f"of 10 .* has {length}", length)
 
@@ -125,6 +142,7 @@ def test_a_dataset_of_another_size_is_refused(make, kind, length):
         ("order", numpy.zeros((2, 5), int), "shape"),
     ],
 )
+@pytest.mark.no_threads
 def test_a_newer_or_damaged_snapshot_is_refused(make, key, value, message):
     saved = entries(advanced(Serial(range(10), 4), 4))
     assert_refused(make, save({**saved, key: numpy.array(value)}), message)

@@ -41,18 +41,18 @@ def firings(trigger, first, last, step=1):
 
 @pytest.mark.parametrize(("arguments", "max_interval", "table"), TABLES)
 def test_the_table_holds_from_every_resume_point(arguments, max_interval, table):
-    def make():
+    def build():
         return ExponentialIntervalTrigger(*arguments, max_interval=max_interval)
 
-    trigger = make()
-    assert firings(make(), 0, table[-1]) == table
+    trigger = build()
+    assert firings(build(), 0, table[-1]) == table
     for stop in range(table[-1]):
         firings(trigger, stop, stop)
         end = min(stop + 60, table[-1])
         rest = [n for n in table if stop < n <= end]
-        assert firings(load(save(trigger), make()), stop + 1, end) == rest
-        assert firings(make(), stop + 1, end) == rest  # Added after the resume.
-        assert firings(load(save({}), make()), stop + 1, end) == rest
+        assert firings(load(save(trigger), build()), stop + 1, end) == rest
+        assert firings(build(), stop + 1, end) == rest  # Added after the resume.
+        assert firings(load(save({}), build()), stop + 1, end) == rest
 
 
 def test_a_trigger_that_is_seldom_asked_misses_nothing():
@@ -60,14 +60,14 @@ def test_a_trigger_that_is_seldom_asked_misses_nothing():
 
 
 def test_any_trigger_from_every_resume_point():
-    def make():
+    def build():
         return AnyTrigger(ExponentialIntervalTrigger(1, "iteration"), (2, "epoch"))
 
     table = [1, 2, 4, 5, 8, 10, 15, 16, 20]
     for stop in range(20):
-        trigger = make()
+        trigger = build()
         before = firings(trigger, 1, stop)
-        assert before + firings(load(save(trigger), make()), stop + 1, 20) == table
+        assert before + firings(load(save(trigger), build()), stop + 1, 20) == table
 
 
 @pytest.mark.parametrize("stop", range(1, 21, 3))
@@ -76,20 +76,20 @@ def test_any_trigger_from_every_resume_point():
     ("schedule", "table"), [((2, "iteration"), [2, 4, 8, 16]), ((0.5, "epoch"), [2, 3, 5, 10, 20])]
 )
 def test_one_object_serves_log_report_and_extend(schedule, table, wrap, stop, tmp_path):
-    def make(iterations):
+    def build(iterations):
         trainer = recording_trainer(Serial(range(5), 2), (iterations, "iteration"), tmp_path)
         trigger = wrap(ExponentialIntervalTrigger(*schedule))
         trainer.extend(extensions.LogReport(trigger=trigger), trigger=trigger)
         return trainer
 
-    first = make(stop)
+    first = build(stop)
     first.run()
-    load(save(first), make(21)).run()
+    load(save(first), build(21)).run()
     assert [entry["iteration"] for entry in json.loads((tmp_path / "log").read_text())] == table
 
 
 @pytest.mark.parametrize(
-    ("make", "error", "message"),
+    ("build", "error", "message"),
     [
         (lambda: ExponentialIntervalTrigger(0, "epoch"), ValueError, "period.*0"),
         (lambda: ExponentialIntervalTrigger(numpy.nan, "epoch"), ValueError, "period.*nan"),
@@ -106,6 +106,6 @@ def test_one_object_serves_log_report_and_extend(schedule, table, wrap, stop, tm
         (lambda: AnyTrigger((1, "step")), ValueError, "unit.*'step'"),
     ],
 )
-def test_bad_arguments(make, error, message):
+def test_bad_arguments(build, error, message):
     with pytest.raises(error, match=message):
-        make()
+        build()

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import threadpoolctl
 
-from chainer_ext.core import Failure, Task
+from chainer_ext.core import Failure, Task, settings
 from chainer_ext.executors._protocols import Job
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._channel import Channel
@@ -84,7 +84,7 @@ def _die_with_parent(lifeline: int) -> None:
 def _serve(job: Job, channel: Channel) -> None:
     buffers: defaultdict[int, BufferWriter] = defaultdict(BufferWriter)
     while True:
-        for task, announce, number, dropped in channel.receive():
+        for data, announce, number, dropped in channel.receive():
             for old in dropped:
                 buffers.pop(old, None)
             if announce:
@@ -93,7 +93,9 @@ def _serve(job: Job, channel: Channel) -> None:
             buffer.begin()
             writer = ResultPickler(buffer)
             try:
-                encoded = writer.encode(job.write(Task.decode(task), writer))
+                task = Task.decode(data)
+                settings.apply_to_process(task.settings)
+                encoded = writer.encode(job.write(task, writer))
             except Exception as error:
                 encoded = writer.encode(Failure(Portable(error)))  # type: ignore[arg-type]
             for stream in filter(None, (sys.stdout, sys.stderr)):

@@ -15,14 +15,13 @@ from collections import deque
 from collections.abc import Callable
 
 from chainer_ext.core import Failure, Task
-from chainer_ext.executors._protocols import Job
+from chainer_ext.executors._protocols import FINALIZED, TICK, Job
 from chainer_ext.executors.processes._buffers import MAX_HELD, Leases
 from chainer_ext.executors.processes._child import WorkerOptions
 from chainer_ext.executors.processes._codec import decode
 from chainer_ext.executors.processes._supervisor import Supervisor
 from chainer_ext.executors.processes._worker import Request
 
-_TICK = 0.1  # Seconds between looks at what raises no event.
 _BUDGET = 1 << 30  # Bytes in flight, unless `prefetch` asks for more.
 
 
@@ -98,15 +97,15 @@ class ProcessExecutor:
                 self._warn()
             if request.reply is not None:
                 return self._open(self._queue.popleft())
-            supervisor.listen(_TICK)
+            supervisor.listen(TICK)
             now = time.monotonic()
-            if now - inspected >= _TICK and request.reply is None:
+            if now - inspected >= TICK and request.reply is None:
                 inspected = now
                 supervisor.inspect(request, began)
                 if timeout is not None and now - warned >= timeout:
                     warned = now
                     on_stall(request.task)
-        raise RuntimeError("the iterator was finalized while next() was waiting for a batch")
+        raise RuntimeError(FINALIZED)
 
     def _assign(self) -> None:
         self._supervisor.has_orphans = False
@@ -146,7 +145,7 @@ class ProcessExecutor:
         self._forget_tasks()
         self._supervisor.stop()
 
-    def close(self) -> None:
+    def close(self, patience: float = 1.0) -> None:
         if self._closed:  # Also at the interpreter's very end, when modules are gone.
             return
         self._closed = True

@@ -7,11 +7,9 @@ import select
 import time
 from typing import Any
 
-from chainer_ext.executors._protocols import Job
+from chainer_ext.executors._protocols import GRACE, Job
 from chainer_ext.executors.processes import _child
 from chainer_ext.executors.processes._worker import Request, Worker, describe_exit
-
-_GRACE = 2.0  # Seconds that the wanted task waits behind another before that one is cut short.
 
 
 class Supervisor:
@@ -124,7 +122,7 @@ class Supervisor:
                 if worker.process is not None:
                     self._bury(worker)
         for worker in list(self._workers.values()):
-            if wanted.worker in (worker, None) and worker.blocks(wanted, since, _GRACE):
+            if wanted.worker in (worker, None) and worker.blocks(wanted, since, GRACE):
                 worker.kill()
                 self._remove(worker)
 

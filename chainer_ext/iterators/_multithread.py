@@ -1,0 +1,75 @@
+"""The iterator that loads in threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import chainer
+
+from chainer_ext.core import Converter, Dataset, Failure, Task, checks
+from chainer_ext.executors import Executor, ThreadExecutor, usable_cpus
+from chainer_ext.iterators._base import ToggleableShuffling
+from chainer_ext.ordering import Cursor, OrderSampler
+
+
+class ToggleableShufflingMultithreadIterator(
+    ToggleableShuffling,
+    chainer.iterators.MultithreadIterator,  # type: ignore[misc]
+):
+    """Serves the batches of `SerialIterator`, loaded by threads side by side and ahead of time.
+
+    It suits datasets that wait on storage or release the GIL. Threads share the global generators,
+    so only `current_rng` draws repeatably in them. The other arguments are those of
+    `SerialIterator`.
+
+    Args:
+        n_threads: How many examples are loaded at once. None means one for each usable CPU.
+        n_prefetch: The least number of batches to load ahead.
+        dataset_timeout: Seconds of waiting after which ``TimeoutWarning`` is issued, or None.
+    """
+
+    TimeoutWarning = chainer.iterators.MultiprocessIterator.TimeoutWarning
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        repeat: bool = True,
+        shuffle: bool | None = None,
+        n_threads: int | None = 1,
+        order_sampler: OrderSampler | None = None,
+        *,
+        seed: int | None = None,
+        last_batch: str = "wrap",
+        converter: Converter | None = None,
+        n_prefetch: int = 1,
+        dataset_timeout: float | None = 30.0,
+    ) -> None:
+        self.n_threads = (
+            usable_cpus() if n_threads is None else checks.whole("n_threads", n_threads)
+        )
+        self.n_prefetch = checks.whole("n_prefetch", n_prefetch, minimum=0)
+        self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
+        self._set_up(
+            dataset, batch_size, repeat, shuffle, order_sampler, seed, last_batch, converter
+        )
+
+    def _make_executor(self) -> Executor:
+        return ThreadExecutor(self._loader, self.n_threads, self.n_prefetch)
+
+    def _loads_by_epoch(self, cursor: Cursor) -> bool:
+        # Samplers and hooks borrow the global generators, so the threads must be idle meanwhile.
+        has_hooks = self._epoch_datasets.changes_each_epoch or bool(self._epoch_datasets.prepares)
+        return has_hooks or self._planner.ordering.runs_user_code(cursor)
+
+    def _load(self, task: Task, guesses: Iterator[Task]) -> Any:
+        try:
+            self._epoch_datasets.prepare(self._loader.scope("prepare", task.spans[0]))
+        except Exception as error:
+            return Failure(error)
+        return super()._load(task, guesses)
+
+    def finalize(self) -> None:
+        """Ends the threads. The next batch starts them again."""
+        self._close()
