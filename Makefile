@@ -21,7 +21,11 @@ tox: .venv-lint/ready
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python benchmarks/loaders.py $(ARGS)
 
+EXTRAS = $*
+.venv-test/ready: EXTRAS = test$(if $(NEIGHBOURS),$(comma)neighbours)
+comma = ,
+
 .venv-%/ready: pyproject.toml setup.py chainer_ext/compat/_startup.py
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$*]"
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(EXTRAS)]"
 	touch $@

@@ -38,9 +38,17 @@ class Bundle(Command):
             requirements = Path(folder, "requirements.txt")
             requirements.write_text(CHAINER)
             pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
-            pip += ["--no-cache-dir", "--no-compile", "--target", str(root / BUNDLE / "site")]
+            pip += [
+                "--no-cache-dir",
+                "--no-compile",
+                "--no-user",
+                "--target",
+                str(root / BUNDLE / "site"),
+            ]
             subprocess.run([*pip, "--requirement", str(requirements)], check=True)
 
+        # pip sees this Chainer. The files are ours, so installing another must not remove them.
+        next((root / BUNDLE / "site").glob("chainer-*.dist-info")).joinpath("RECORD").write_text("")
         shutil.copyfile("chainer_ext/compat/_startup.py", root / BUNDLE / "__init__.py")
         (root / "chainer_ext.pth").write_text(f"import {BUNDLE}; {BUNDLE}.start()\n")
         (root / "chainer_ext.start").write_text(f"{BUNDLE}:start\n")  # Python 3.15, PEP 829

@@ -1,7 +1,7 @@
 """Fast, exactly resumable data loading for Chainer.
 
-The names in ``__all__`` are the public interface. This module is imported when Python starts, so
-it loads them, and with them NumPy and Chainer, only on first use.
+The names in ``__all__`` are the public interface. They are loaded, and with them NumPy and
+Chainer, only on first use.
 """
 
 from chainer_ext.compat import _hook

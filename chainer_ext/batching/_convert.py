@@ -9,7 +9,7 @@ import numpy
 
 from chainer_ext.batching._batch import Batch, ConvertedBatch
 from chainer_ext.batching._devices import get_device, send
-from chainer_ext.batching._structure import Layout, is_plain
+from chainer_ext.batching._structure import Layout, is_plain, leaves
 
 
 def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
@@ -29,8 +29,23 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
         return send(batch.arrays, device)
     columns = batch.take_columns() if isinstance(batch, Batch) else None
     if columns is None:
-        return send(chainer.dataset.concat_examples(batch, None, padding), device)
+        return send(_concat_rows(batch, padding), device)
     return send(join_columns(batch.layout, columns, padding), device)
+
+
+def _concat_rows(rows: Any, padding: Any) -> Any:
+    try:
+        return chainer.dataset.concat_examples(rows, None, padding)
+    except ValueError as error:
+        shapes = {tuple(getattr(leaf, "shape", ()) for leaf in leaves(row)) for row in rows}
+        if len(shapes) < 2 or padding is not None:
+            raise
+        first, second = sorted(shapes)[:2]
+        raise ValueError(
+            f"cannot stack examples of unequal shapes, such as {first} and {second}: pass "
+            "padding=. If their shape changes with the epoch, give the iterator "
+            'last_batch="short" or "drop", so that no batch spans two'
+        ) from error
 
 
 def join_columns(layout: Layout, columns: list[Any], padding: Any = None) -> Any:

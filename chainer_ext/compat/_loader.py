@@ -8,8 +8,8 @@ from __future__ import annotations
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
-from chainer_ext.compat import _shims
-from chainer_ext.compat._repairs import REPAIRS
+from . import _shims
+from ._repairs import REPAIRS
 
 
 class RepairingLoader(SourceFileLoader):

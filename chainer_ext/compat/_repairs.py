@@ -111,3 +111,46 @@ _repair(
     "create_worker(filename, outdir, _shims.own(target)",
 )
 _repair(_WRITERS, "filename, outdir, target])", "filename, outdir, _shims.own(target)])")
+
+# On any stack: iterators pass NumPy's integers, which this dataset takes for file names...
+_repair(
+    "chainer.datasets.image_dataset",
+    "isinstance(i_or_filename, six.integer_types)",
+    "isinstance(i_or_filename, (int, numpy.integer))",
+)
+# ...this iterator cannot be saved or loaded unless it shuffles...
+_repair(
+    "chainer.iterators.multiprocess_iterator",
+    """        order = self._state.order.copy()
+        try:
+            serializer('order', order)""",
+    """        order = None if self._state.order is None else self._state.order.copy()
+        try:
+            order is None or serializer('order', order)""",
+)
+# ...and HDF5 takes no text from NumPy, such as LogReport's. Chainer's classes also expect a
+# KeyError for what a snapshot lacks, as it comes from an npz file.
+_HDF5 = "chainer.serializers.hdf5"
+_repair(_HDF5, "arr = _cpu._to_cpu(value)", "arr = _shims.encode_text(_cpu._to_cpu(value))")
+_repair(_HDF5, "arr = numpy.asarray(value)", "arr = _shims.encode_text(numpy.asarray(value))")
+_repair(
+    _HDF5,
+    "        if value is None:\n            return numpy.asarray(dataset)",
+    "        if isinstance(value, str): return _shims.decode_text(dataset[()])\n"
+    "        if value is None: return numpy.asarray(dataset)",
+)
+_repair(_HDF5, "raise ValueError('Inexistent group", "raise _shims.MissingGroup('Inexistent group")
+_repair(
+    _HDF5,
+    """        name = self.group.name + '/' + key
+        try:
+""",
+    """        if self.group is None: return self
+        try:
+""",
+)
+_repair(
+    _HDF5,
+    "group = self.group.require_group(name)",
+    "group = self.group.require_group(self.group.name + '/' + key)",
+)

@@ -60,3 +60,15 @@ def copy_into(target: NDArray[Any], source: NDArray[Any]) -> None:
     if source.ndim == 0 and source.dtype.kind == "i" and target.dtype.kind == "u" and source >= 0:
         source = source.astype(numpy.uint64)
     numpy.copyto(target, source)
+
+
+def encode_text(array: NDArray[Any]) -> NDArray[Any]:
+    return numpy.char.encode(array, "utf-8") if array.dtype.kind == "U" else array
+
+
+def decode_text(stored: object) -> str:
+    return stored.decode() if isinstance(stored, bytes) else str(stored)
+
+
+class MissingGroup(KeyError, ValueError):
+    """A ValueError as before, and a KeyError as for any other missing entry."""

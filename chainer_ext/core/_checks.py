@@ -5,18 +5,37 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
 from chainer_ext.core._types import T
 
+# Limits far above real use. Beyond them a slip of the hand would fill the memory.
+MAX_WORKERS = 4096
+MAX_PREFETCH = 2**16
+MAX_BATCH = 2**28
+MAX_EPOCHS_IN_BATCH = 2**20
+MAX_EPOCH = 2**32
 
-def whole(name: str, value: Any, minimum: int = 1) -> int:
-    """Returns `value`, a Python or NumPy integer of at least `minimum`, as an int."""
+
+def brief(value: object) -> str:
+    """Shows a user's value in a message, without printing their data."""
+    if getattr(value, "shape", ()):
+        return f"a {type(value).__name__} of shape {value.shape}"  # type: ignore[attr-defined]
+    shortener = reprlib.Repr()
+    shortener.maxother, shortener.maxlevel = 80, 2
+    return shortener.repr(value)[:200]
+
+
+def whole(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:
+    """Returns `value`, a Python or NumPy integer within the bounds, as an int."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {value!r}")
+    if value > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, not {value!r}")
     return operator.index(value)
 
 

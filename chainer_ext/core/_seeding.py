@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.core import _checks
+from chainer_ext.core import _checks, _libraries
 
 #: The objects behind the functions of ``numpy.random`` and ``random``.
 NUMPY_GLOBAL: Any = numpy.random.random.__self__  # type: ignore[attr-defined]
@@ -56,6 +56,7 @@ def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
     digest = _digest(purpose, numbers)
     numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
     random.seed(int.from_bytes(digest[16:], "little"))
+    _libraries.seed(int.from_bytes(digest[12:20], "little"))
 
 
 # The generators' own getters and setters walk their state word by word, which takes as long as
@@ -83,11 +84,11 @@ _SPARE = _find_spare()
 def save_globals() -> Saved:
     source = NUMPY_GLOBAL._bit_generator
     state = _numpy_state(source).raw if type(source) is numpy.random.MT19937 else source.state
-    return source, state, _SPARE.raw, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next
+    return source, state, _SPARE.raw, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next, _libraries.save()
 
 
 def restore_globals(saved: Saved) -> None:
-    source, state, spare, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next = saved
+    source, state, spare, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next, others = saved
     if NUMPY_GLOBAL._bit_generator is not source:
         numpy.random.set_bit_generator(source)  # type: ignore[attr-defined]
     if type(state) is bytes:
@@ -95,3 +96,4 @@ def restore_globals(saved: Saved) -> None:
     else:
         source.state = state
     _SPARE.raw = spare
+    _libraries.restore(*others)

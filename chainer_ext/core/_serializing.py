@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import chainer
+import numpy
 
 from chainer_ext.core._types import Serializer, T
 
@@ -17,3 +18,15 @@ def optional(serializer: Serializer, key: str, value: T, missing: T) -> T:
         return serializer(key, value)
     except KeyError:
         return missing
+
+
+def whole_number(serializer: Serializer, key: str, value: int, minimum: int = 0) -> int:
+    """Saves or loads an integer, and refuses any other value by its key."""
+    if not is_loading(serializer):
+        serializer(key, value)
+    elif (found := serializer(key, None)) is not None:
+        array = numpy.asarray(found)
+        if array.size != 1 or array.dtype.kind not in "iu" or array.item() < minimum:
+            raise ValueError(f"the snapshot is damaged: {key} is {array!r}")
+        return int(array.item())
+    return int(value)

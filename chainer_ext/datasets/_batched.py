@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from chainer_ext.core import Serializer, checks
+from chainer_ext.core import Serializer, checks, whole_number
 from chainer_ext.datasets._epoch import EpochDataset
 
 
@@ -47,4 +47,4 @@ class BatchedDataset(EpochDataset):
 
     def serialize(self, serializer: Serializer) -> None:
         super().serialize(serializer)
-        self.batch_size = serializer("batch_size", self._batch_size)
+        self.batch_size = whole_number(serializer, "batch_size", self._batch_size, 1)

@@ -50,8 +50,8 @@ class BootstrapDataset(EpochDataset):
         scheme: str = "blocks",
         device: Any = None,
     ) -> None:
-        self._count = checks.whole("n_virtual_batches", n_virtual_batches)
-        self._size = checks.whole("virtual_batch_size", virtual_batch_size)
+        self._count = checks.whole("n_virtual_batches", n_virtual_batches, 1, checks.MAX_EPOCH)
+        self._size = checks.whole("virtual_batch_size", virtual_batch_size, 1, 2**30)
         self._block = checks.whole("real_batch_size", real_batch_size)
         self._scheme = checks.one_of("scheme", scheme, ("blocks", "partition", "replacement"))
         if self._size % self._block:
@@ -95,6 +95,11 @@ class BootstrapDataset(EpochDataset):
 
     def prepare_epoch(self, epoch: int) -> Indices:
         return self._split.training_rows(seeding.bits("rows", self.seed, current_rank(), epoch))
+
+    def _prepare(self, epoch: int) -> Indices:
+        if type(self).prepare_epoch is BootstrapDataset.prepare_epoch:
+            return self.prepare_epoch(epoch)  # It needs no global generator, so any thread may.
+        return super()._prepare(epoch)  # type: ignore[no-any-return]
 
     def indices(self, index: int) -> Indices:
         """The row numbers of an item in the current epoch."""

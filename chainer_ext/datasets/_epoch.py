@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import chainer
@@ -17,12 +18,14 @@ from chainer_ext.core import (
     checks,
     current_epoch,
     current_rank,
+    new_lock,
     seeding,
+    whole_number,
 )
 
-# Held while a hook borrows the global generators, which threads share.
-_hook_lock = threading.RLock()
-os.register_at_fork(after_in_child=_hook_lock._at_fork_reinit)  # type: ignore[attr-defined]
+#: One for each ``prepare_epoch`` that is running, so that it runs once and blocks nothing else.
+_preparing: weakref.WeakValueDictionary[object, threading.RLock] = weakref.WeakValueDictionary()
+_preparing_lock = new_lock()
 
 
 class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
@@ -71,14 +74,20 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     def epoch_state(self) -> Any:
         """What `prepare_epoch` returned for the epoch of the example being loaded."""
         key = self.seed, self.elapsed_epochs
-        with _hook_lock:
-            if key not in self._prepared:
-                for old in list(self._prepared)[::-1][self._EPOCHS_KEPT - 1 :]:
-                    del self._prepared[old]
-                self._prepared[key] = call_user_code(
-                    _scope("prepare", key), self.prepare_epoch, key[1]
-                )
+        with suppress(KeyError):
             return self._prepared[key]
+        with _preparing_lock:
+            lock = _preparing.setdefault((id(self), key), new_lock())
+        with lock:
+            with suppress(KeyError):
+                return self._prepared[key]
+            for old in list(self._prepared)[::-1][self._EPOCHS_KEPT - 1 :]:
+                self._prepared.pop(old, None)
+            state = self._prepared[key] = self._prepare(key[1])
+            return state
+
+    def _prepare(self, epoch: int) -> Any:
+        return call_user_code(_scope("prepare", (self.seed, epoch)), self.prepare_epoch, epoch)
 
     def on_epoch_end(self) -> None:
         """Counts an epoch. Our iterators call it in the trainer's process.
@@ -96,9 +105,9 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         self._revision += 1
 
     def serialize(self, serializer: Serializer) -> None:
-        self._own_epoch = int(serializer("elapsed_epochs", self._own_epoch))
-        self._first_epoch = int(serializer("first_epoch", self._first_epoch))
-        self.seed = int(serializer("seed", numpy.uint64(self.seed)))
+        self._own_epoch = whole_number(serializer, "elapsed_epochs", self._own_epoch)
+        self._first_epoch = whole_number(serializer, "first_epoch", self._first_epoch)
+        self.seed = whole_number(serializer, "seed", numpy.uint64(self.seed))  # type: ignore[arg-type]
 
     def __getitem__(self, index: Any) -> Any:
         if self.elapsed_epochs > self._own_epoch and self._changes_each_epoch:
@@ -120,6 +129,8 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     def _catch_up(self, epochs: int) -> None:
         """Ends epochs until `epochs` have passed, so that two callers count none twice."""
+        if not self._changes_each_epoch:
+            self._own_epoch = max(self._own_epoch, self._first_epoch + epochs)
         for epoch in range(self._own_epoch, self._first_epoch + epochs):
             call_user_code(_scope("epoch end", (self.seed, epoch)), self.on_epoch_end)
             self._own_epoch = epoch + 1  # Also if an override does not call super().

@@ -2,6 +2,6 @@
 
 from chainer_ext.executors._cpus import usable_cpus
 from chainer_ext.executors._prefetcher import InlineExecutor, Prefetcher
-from chainer_ext.executors._protocols import Executor, Job
+from chainer_ext.executors._protocols import PATIENCE, Executor, Job
 from chainer_ext.executors._threads import ThreadExecutor
 from chainer_ext.executors.processes import ProcessExecutor, WorkerOptions

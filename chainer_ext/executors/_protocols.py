@@ -9,6 +9,7 @@ from chainer_ext.core import ResultWriter, Task
 
 TICK = 0.1  # Seconds between looks at what raises no event.
 GRACE = 2.0  # Seconds that the wanted task waits behind one that is no longer wanted.
+PATIENCE = 5.0  # Seconds that a worker gets to end, if its successors may need its locks.
 FINALIZED = "the iterator was finalized while next() was waiting for a batch"
 
 

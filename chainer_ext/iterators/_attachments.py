@@ -23,9 +23,12 @@ class Attachments:
         self.datasets = datasets
 
     def serialize(self, serializer: Serializer) -> None:
+        self._serialize_sampler(serializer)
+        self.datasets.serialize(serializer)
+
+    def _serialize_sampler(self, serializer: Serializer) -> None:
         if self.sampler is not None:
             self.sampler.serialize(serializer["sampler"])
-        self.datasets.serialize(serializer)
 
     def load(
         self, serializer: Serializer, saved: snapshots.Snapshot, check: Callable[[], None]
@@ -36,17 +39,21 @@ class Attachments:
             self.sampler = None
         if saved.datasets_saved != len(datasets.members):
             self.datasets = EpochGroup(None)  # Another kind of dataset: it only catches up.
-        backup = {key: numpy.array(value) for key, value in npz.serialize(self).items()}
+        saved_values = {key: numpy.array(value) for key, value in npz.serialize(self).items()}
+        attributes = [dict(vars(member)) for member in datasets.members]
         try:
-            self.serialize(serializer)
+            self._serialize_sampler(serializer)
+            # The hooks are replayed before the check, as they can change the dataset's length.
+            self.datasets.resume(serializer, saved.cursor.key.epoch)
+            datasets.catch_up(saved.cursor.key.epoch)
             check()
-        except KeyError as error:
-            raise snapshots.damaged(f"{error.args[0]}") from error
-        finally:
-            self.serialize(npz.NpzDeserializer(backup))
-        self.datasets.resume(serializer, saved.cursor.key.epoch)
-        self.serialize(serializer)
-        datasets.catch_up(saved.cursor.key.epoch)
+        except BaseException as error:
+            for member, values in zip(datasets.members, attributes):
+                member.__dict__ = values
+            self.serialize(npz.NpzDeserializer(saved_values))
+            if isinstance(error, KeyError):
+                raise snapshots.damaged(f"{error.args[0]}") from error
+            raise
 
 
 class _SavedGenerator:

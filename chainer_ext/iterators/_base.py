@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import chainer
 
@@ -18,6 +20,7 @@ from chainer_ext.core import (
     Serializer,
     checks,
     is_loading,
+    new_lock,
     seeding,
 )
 from chainer_ext.datasets import EpochGroup
@@ -31,7 +34,20 @@ from chainer_ext.ordering import (
     Planner,
     ordering_for,
 )
-from chainer_ext.sources import Loader
+from chainer_ext.sources import Loader, warn_of_held_generator
+
+_Method = TypeVar("_Method", bound=Callable[..., object])
+
+
+def _locked(method: _Method) -> _Method:
+    """Lets threads share an iterator."""
+
+    @functools.wraps(method)
+    def locked(self: ToggleableShuffling, *args: object, **kwargs: object) -> object:
+        with self._lock:
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, locked)
 
 
 class ToggleableShuffling(Pipeline):
@@ -58,6 +74,7 @@ class ToggleableShuffling(Pipeline):
                 f"shuffle={shuffle!r} conflicts with an order_sampler: pass shuffle=None to use "
                 "the sampler now, or shuffle=False to use it once shuffling starts"
             )
+        self._lock = new_lock()
         self._shuffle, self._repeat = shuffle, repeat
         self._sampler = checks.callable_or_none("order_sampler", order_sampler)
         self._planner = Planner(
@@ -82,14 +99,15 @@ class ToggleableShuffling(Pipeline):
 
     def __next__(self) -> Any:
         began = time.perf_counter()
-        self._check_open()
         try:
-            before = self._current()
-            after, batch = self._serve(before)
-            # A batch that failed is passed over, as in Chainer. One cut short by Ctrl-C is not.
-            self._previous_epoch_detail, self._state = before.epoch_detail, after
-            if after.is_new_epoch:
-                self._epoch_datasets.catch_up(after.key.epoch)
+            with self._lock:
+                self._check_open()
+                before = self._current()
+                after, batch = self._serve(before)
+                # A batch that failed is passed over, as in Chainer. One cut short by Ctrl-C is not.
+                self._previous_epoch_detail, self._state = before.epoch_detail, after
+                if after.is_new_epoch:
+                    self._epoch_datasets.catch_up(after.key.epoch)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError("StopIteration was raised by a sampler or a hook") from error
         if type(batch) is Failure:
@@ -111,20 +129,24 @@ class ToggleableShuffling(Pipeline):
             self._state = self._planner.resize(self._state, size)
         return self._state
 
+    @_locked
     def start_shuffle(self) -> None:
         """Shuffles what this epoch has not served yet, and every later epoch."""
         self._drop_guesses()
         self._state = self._planner.toggle(self._current(), True)
 
+    @_locked
     def stop_shuffle(self) -> None:
         """Serves the rest of this epoch, and every later epoch, in index order."""
         self._state = self._planner.toggle(self._state, False)
 
+    @_locked
     def reset(self) -> None:
         """Goes back to the start, with a new order if shuffling. `elapsed_epochs` is kept."""
         self._drop_guesses()
         self._start(self._state.restarted_key, self._state.shuffling, self._state.follows)
 
+    @_locked
     def set_epoch(self, epoch: int) -> None:
         """Sets `elapsed_epochs`, which from now on changes only through this method."""
         epoch, key = checks.whole("epoch", epoch, minimum=0), self._state.key
@@ -132,6 +154,7 @@ class ToggleableShuffling(Pipeline):
         self._state = self._state._replace(key=key, follows=True)
         self._epoch_datasets.catch_up(epoch)
 
+    @_locked
     def serialize(self, serializer: Serializer) -> None:
         sampler = self._planner.ordering.sampler
         attached = Attachments(sampler, self._epoch_datasets)
@@ -140,19 +163,15 @@ class ToggleableShuffling(Pipeline):
             snapshot = snapshots.Snapshot(self._current(), self._previous_epoch_detail, *counts)
             snapshots.write(serializer, snapshot)
             return attached.serialize(serializer)
-        cursor = self._state._replace(
-            plan=self._state.plan._replace(dataset_size=len(self.dataset))
+        plan = self._state.plan._replace(dataset_size=len(self.dataset))
+        now = snapshots.Snapshot(
+            self._state._replace(plan=plan), self._previous_epoch_detail, *counts
         )
-        saved = snapshots.read(serializer, snapshots.Snapshot(cursor, None), sampler is not None)
-        if saved is None:
+        if (saved := snapshots.read(serializer, now, sampler is not None)) is None:
             return
         self._drop_guesses()
         cursor, previous = saved[:2]
-        attached.load(
-            serializer,
-            saved,
-            lambda: snapshots.check_fits(cursor, len(self.dataset), sampler is not None),
-        )
+        attached.load(serializer, saved, lambda: snapshots.check_size(cursor, len(self.dataset)))
         if previous is None:  # Early versions of Chainer did not save it.
             detail, step = cursor.epoch_detail, self.batch_size / max(cursor.plan.size, 1)
             previous = max(detail - step, 0.0) if detail else -1.0
@@ -167,10 +186,16 @@ class ToggleableShuffling(Pipeline):
         return other
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_prefetcher": None, "_version": None, "_finalized": False}
+        return {
+            **vars(self),
+            "_prefetcher": None,
+            "_version": None,
+            "_lock": None,
+            "_finalized": False,
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _lock=new_lock())
 
     @property
     def shuffling(self) -> bool:
@@ -208,12 +233,15 @@ class ToggleableShuffling(Pipeline):
     @dataset.setter
     def dataset(self, dataset: Dataset) -> None:
         self._check_dataset(dataset)
+        warn_of_held_generator(dataset=dataset, converter=self._converter)
         self._epoch_datasets = EpochGroup(dataset)
         self._loader = Loader(dataset, self._converter, self._epoch_datasets.changes_each_epoch)
 
     def _check_dataset(self, dataset: Dataset) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(f"dataset must have __len__ and __getitem__, but is {dataset!r}")
+            raise TypeError(
+                f"dataset must have __len__ and __getitem__, but is {checks.brief(dataset)}"
+            )
 
     @property
     def order_sampler(self) -> OrderSampler | None:

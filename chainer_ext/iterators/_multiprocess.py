@@ -53,8 +53,10 @@ class ToggleableShufflingMultiprocessIterator(
         worker_init: Callable[[int], object] | None = None,
     ) -> None:
         self.shuffle = shuffle
-        self.n_processes = checks.whole("n_processes", n_processes or usable_cpus())
-        self.n_prefetch = max(checks.whole("n_prefetch", n_prefetch, minimum=0), 1)
+        self.n_processes = checks.whole(
+            "n_processes", n_processes or usable_cpus(), 1, checks.MAX_WORKERS
+        )
+        self.n_prefetch = max(checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH), 1)
         self.shared_mem = shared_mem
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
         if maxtasksperchild is not None:
@@ -88,6 +90,11 @@ class ToggleableShufflingMultiprocessIterator(
         return chosen or multiprocessing.get_all_start_methods()[0]
 
     def _make_executor(self) -> Executor:
+        if multiprocessing.current_process().daemon:
+            raise RuntimeError(
+                "a daemon process, such as a worker of multiprocessing.Pool, cannot start worker "
+                "processes: use chainer_ext.MultithreadIterator there"
+            )
         options = self.n_processes, self._maxtasksperchild, self._method(), self._worker_init
         return ProcessExecutor(self._loader, WorkerOptions(*options), self.n_prefetch)
 

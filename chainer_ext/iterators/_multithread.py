@@ -47,9 +47,11 @@ class ToggleableShufflingMultithreadIterator(
         dataset_timeout: float | None = 30.0,
     ) -> None:
         self.n_threads = (
-            usable_cpus() if n_threads is None else checks.whole("n_threads", n_threads)
+            usable_cpus()
+            if n_threads is None
+            else checks.whole("n_threads", n_threads, 1, checks.MAX_WORKERS)
         )
-        self.n_prefetch = checks.whole("n_prefetch", n_prefetch, minimum=0)
+        self.n_prefetch = checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH)
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
         self._set_up(
             dataset, batch_size, repeat, shuffle, order_sampler, seed, last_batch, converter

@@ -10,7 +10,7 @@ import chainer
 
 from chainer_ext.core import EpochKey, Failure, Span, Task
 from chainer_ext.datasets import EpochGroup
-from chainer_ext.executors import Executor, Prefetcher
+from chainer_ext.executors import PATIENCE, Executor, Prefetcher
 from chainer_ext.ordering import Cursor, Planner
 from chainer_ext.sources import Loader
 
@@ -88,7 +88,7 @@ class Pipeline:
         loader, prefetcher = self._loader, self._prefetcher
         version = loader, len(loader.dataset), self._epoch_datasets.revision()
         if prefetcher is None or version != self._version:
-            self._close(patience=5.0)  # The next workers may need a lock that these hold.
+            self._close(PATIENCE)
             prefetcher = self._prefetcher = Prefetcher(self._make_executor())
             self._version = version
             self._check_open()  # Another thread may have closed the old executor only.

@@ -8,7 +8,7 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Indices, Scope, call_user_code, current_rank, seeding
+from chainer_ext.core import Indices, Scope, call_user_code, checks, current_rank, seeding
 from chainer_ext.ordering._cursor import Cursor, EpochPlan
 
 OrderSampler = Callable[[Indices, int], ArrayLike]
@@ -84,6 +84,7 @@ def ordering_for(sampler: OrderSampler | None) -> Ordering:
 
 
 def permute(cursor: Cursor, values: int | Indices) -> Indices:
+    checks.whole("the length of a shuffled dataset", cursor.plan.dataset_size, 0, checks.MAX_EPOCH)
     # RandomState, because NumPy may change what a Generator draws.
     generator = numpy.random.RandomState(seeding.bits("order", *cursor.key))
     return numpy.asarray(generator.permutation(values), numpy.intp)
@@ -93,7 +94,9 @@ def _ask(cursor: Cursor, function: Callable[..., ArrayLike], *arguments: object)
     scope = Scope("sampler", cursor.key, cursor.key.epoch, current_rank())
     order = numpy.asarray(call_user_code(scope, function, *arguments))
     if order.ndim != 1 or (order.size and order.dtype.kind not in "iu"):
-        raise TypeError(f"order_sampler must return a sequence of integers, not {order!r}")
+        raise TypeError(
+            f"order_sampler must return a sequence of integers, not {checks.brief(order)}"
+        )
     size = cursor.plan.dataset_size
     for index in (order.min(), order.max()) if order.size else ():
         if not -size <= int(index) < size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from chainer_ext.core import EpochKey, Span
+from chainer_ext.core import EpochKey, Span, checks
 from chainer_ext.ordering._cursor import Cursor, EpochPlan
 from chainer_ext.ordering._orders import Ordering
 
@@ -39,7 +39,7 @@ class Planner(NamedTuple):
             return cursor, []
         missing = self.batch_size
         least = missing if self.last_batch == "drop" else 1  # The fewest that make a batch.
-        if (stop := start + missing) + least <= plan.size:
+        if (stop := start + missing) + least <= plan.size and missing <= checks.MAX_BATCH:
             after = Cursor(stop, epoch, False, plan, key, shuffling, follows)
             return after, [Span(key, start, plan.indices(start, stop))]
 
@@ -76,6 +76,13 @@ class Planner(NamedTuple):
 
     def check(self, cursor: Cursor) -> None:
         size = cursor.plan.size
+        wraps = self.repeat and self.last_batch == "wrap"
+        built = self.batch_size if wraps else min(self.batch_size, size)
+        if size and built > min(checks.MAX_BATCH, checks.MAX_EPOCHS_IN_BATCH * size):
+            raise ValueError(
+                f"batch_size={self.batch_size} is too large: a batch may hold "
+                f"{checks.MAX_BATCH:,} examples, from {checks.MAX_EPOCHS_IN_BATCH:,} epochs"
+            )
         if self.repeat and size == 0:
             raise ValueError("an iterator that repeats needs examples, but the epoch's size is 0")
         if self.repeat and self.last_batch == "drop" and size < self.batch_size:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy
 
-from chainer_ext.core import Array, EpochKey, Serializer, optional
+from chainer_ext.core import Array, EpochKey, Serializer
 from chainer_ext.ordering import Cursor, EpochPlan
 
 FORMAT = 1
@@ -49,37 +51,55 @@ def write(serializer: Serializer, snapshot: Snapshot) -> None:
 
 
 def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapshot | None:
-    """What was saved, or None if a lenient load finds nothing. `check_fits` must follow."""
-    found = {key: optional(serializer, key, None, None) for key in [*_entries(current), "_order"]}
-    saved = {k.removeprefix(_PREFIX): numpy.asarray(v) for k, v in found.items() if v is not None}
-    if not saved and not getattr(serializer, "strict", True):
+    """What was saved, or None if a lenient load finds nothing. `check_size` must follow."""
+    found: dict[str, object] = {}
+    passed_over = {}
+    for key, value in {**_entries(current), "_order": None}.items():
+        with suppress(KeyError):
+            if (stored := serializer(key, None)) is not None:  # With None, no shape is presumed.
+                found[key] = stored
+            elif value is not None and serializer(key, 0) is not None:
+                passed_over[key] = value  # By `ignore_names` or `strict=False`: it keeps its value.
+    if not found and passed_over:
         return None
-    is_ours = any(key.startswith(_PREFIX) and found[key] is not None for key in found)
+    is_ours = any(key.startswith(_PREFIX) for key in found)
+    if "_order" in found or not (is_ours or getattr(serializer, "strict", True)):
+        passed_over.pop("order", None)  # Chainer saves none for an unshuffled epoch.
+    if "order" in passed_over:  # What describes the order goes with it.
+        for key in ("chainer_ext_epoch_size", "chainer_ext_sampled"):
+            found[key] = _entries(current)[key]
+    saved = {
+        key.removeprefix(_PREFIX): numpy.asarray(value)
+        for key, value in {**passed_over, **found}.items()
+    }
     if is_ours and (version := _number(saved, "format")) != FORMAT:
         raise ValueError(
             f"the iterator's snapshot has format {version}, but this chainer_ext reads format "
             f"{FORMAT}: upgrade chainer_ext"
         )
     previous = None
-    if is_ours or "previous_epoch_detail" in saved:
+    if "previous_epoch_detail" in saved:
         previous = _number(saved, "previous_epoch_detail", kinds="fiu", least=-1)
     if not is_ours:
-        return Snapshot(_read_chainers(saved, current.cursor, has_sampler), previous)
-    attached = _number(saved, "sampler_saved"), _number(saved, "datasets_saved")
-    return Snapshot(_read_ours(saved), previous, *attached)
+        snapshot = Snapshot(_read_chainers(saved, current.cursor, has_sampler), previous)
+    else:
+        attached = _flag(saved, "sampler_saved"), _number(saved, "datasets_saved")
+        snapshot = Snapshot(_read_ours(saved), previous, *attached)
+    _check_order(snapshot.cursor, has_sampler)
+    return snapshot
 
 
 def _read_ours(saved: dict[str, Array]) -> Cursor:
-    if "order" not in saved:
+    if _order(saved) is None:
         raise damaged("order is missing")
-    plan = EpochPlan(_number(saved, "dataset_size"), _order(saved), _number(saved, "sampled"))
+    plan = EpochPlan(_number(saved, "dataset_size"), _order(saved), _flag(saved, "sampled"))
     if plan.size != _number(saved, "epoch_size"):
         raise damaged(f"order has {plan.size} indices, not {saved['epoch_size']}")
-    shuffling = bool(_number(saved, "shuffling"))
+    shuffling = _flag(saved, "shuffling")
     if not shuffling and _in_order(plan):
         plan = plan._replace(order=None)
     key = EpochKey(_number(saved, "seed"), _number(saved, "passes"), _number(saved, "attempt"))
-    return Cursor(*_position(saved), plan, key, shuffling, bool(_number(saved, "pinned")))
+    return Cursor(*_position(saved), plan, key, shuffling, _flag(saved, "pinned"))
 
 
 def _read_chainers(saved: dict[str, Array], current: Cursor, has_sampler: bool) -> Cursor:
@@ -99,7 +119,7 @@ def _read_chainers(saved: dict[str, Array], current: Cursor, has_sampler: bool) 
 
 
 def _position(saved: dict[str, Array]) -> tuple[int, int, bool]:
-    is_new_epoch = bool(_number(saved, "is_new_epoch"))
+    is_new_epoch = _flag(saved, "is_new_epoch")
     return _number(saved, "current_position"), _number(saved, "epoch"), is_new_epoch
 
 
@@ -114,12 +134,16 @@ def _in_order(plan: EpochPlan) -> bool:
     return numpy.array_equal(plan.indices(), numpy.arange(plan.dataset_size))
 
 
-def check_fits(cursor: Cursor, size: int, has_sampler: bool) -> None:
+def check_size(cursor: Cursor, size: int) -> None:
     if cursor.plan.dataset_size != size:
         raise ValueError(
             f"the snapshot is of a dataset of {cursor.plan.dataset_size} examples, "
             f"but this one has {size}"
         )
+
+
+def _check_order(cursor: Cursor, has_sampler: bool) -> None:
+    size = cursor.plan.dataset_size
     if cursor.current_position >= max(cursor.plan.size, 1):
         raise ValueError(
             f"the snapshot's current_position is {cursor.current_position}, but an epoch has "
@@ -138,9 +162,15 @@ def _number(saved: dict[str, Array], key: str, kinds: str = "biu", least: int = 
     if key not in saved:
         raise damaged(f"{key} is missing")
     value = saved[key]
-    if value.size != 1 or value.dtype.kind not in kinds or not value.item() >= least:
+    if value.size != 1 or value.dtype.kind not in kinds or not least <= value.item() < math.inf:
         raise damaged(f"{key} is {value!r}")
     return value.item()
+
+
+def _flag(saved: dict[str, Array], key: str) -> bool:
+    if _number(saved, key) > 1:
+        raise damaged(f"{key} is {saved[key]!r}")
+    return bool(saved[key])
 
 
 def damaged(cause: str) -> ValueError:

@@ -74,6 +74,8 @@ def _beside(layout: Layout, parts: Iterable[Dataset], rows: Indices) -> Selectio
 
 
 def _subset(subset: Any, rows: Indices) -> Selection | None:
+    if "get_example" in vars(subset):
+        return None
     found = _look_up(subset._order, rows % max(subset._size, 1) + int(subset._start))
     inside = -subset._size <= rows.min() and rows.max() < subset._size
     return select(subset._dataset, found) if inside and found is not None else None

@@ -48,7 +48,7 @@ class Loader:
         self._only_stacks = converter in (concat_examples, chainer.dataset.concat_examples)
         self._arguments = (None,) if converter is not None and _takes_device(converter) else ()
         self._changes = changes
-        self.guard = RefillGuard(changes or None)
+        self.guard = RefillGuard(changes or None, {})
 
     def __reduce__(self) -> tuple[object, ...]:
         return Loader, (self.dataset, self.converter, self._changes)
@@ -65,6 +65,8 @@ class Loader:
             batch = [self.dataset[index] for index in indices.tolist()]
         else:
             for span in task.spans:
+                if batch and not self.source.is_divisible:  # The next call may reuse their memory.
+                    batch = detach(batch)
                 scope, examples = self._examples(span)
                 batch += call_user_code(scope, self.guard.collect, examples, scope)
         return self.convert(batch, task) if task.convert else batch
@@ -72,8 +74,10 @@ class Loader:
     def write(self, task: Task, writer: ResultWriter) -> Stacked | ConvertedBatch:
         """The batch, read in a worker process, in a form that `rebuild` takes."""
         indices = task.indices
-        if selection := select(self.dataset, indices):
-            return self.load(task) if task.convert else (selection.layout, selection.stack())
+        if selection := select(
+            self.dataset, indices
+        ):  # Gathered, so no converter sees the dataset.
+            return self._convert_stacked((selection.layout, selection.stack()), task)
 
         def freeze(example: Example, row: int) -> Example:
             try:
@@ -89,11 +93,13 @@ class Loader:
         stacker = Stacker(len(indices), writer.empty if is_final else numpy.empty, freeze)
         for scope, examples in map(self._examples, task.spans):
             call_user_code(scope, stacker.extend, examples)
-        stacked = stacker.result()
+        return self._convert_stacked(stacker.result(), task)
+
+    def _convert_stacked(self, stacked: Stacked, task: Task) -> Stacked | ConvertedBatch:
         if not task.convert:
             return stacked
         if self._only_stacks and isinstance(stacked, tuple):
-            return ConvertedBatch(join_columns(*stacked), len(indices))
+            return ConvertedBatch(join_columns(*stacked), len(stacked[1][0]))
         return self.convert(to_batch(stacked), task)
 
     def rebuild(self, result: Stacked | ConvertedBatch) -> list[Example] | ConvertedBatch:

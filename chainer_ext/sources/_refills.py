@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import warnings
 from collections.abc import Iterator
 
 import numpy
@@ -17,7 +18,8 @@ from chainer_ext.core import Example, Scope
 
 
 class RefillGuard(threading.local):
-    def __init__(self, copies: bool | None) -> None:
+    def __init__(self, copies: bool | None, refillers: dict[int, int]) -> None:
+        self._refillers = refillers  # Shared by all threads: who refills the memory at an address.
         self._copies = copies  # None until it is known.
         self._first: list[Example] = []
 
@@ -37,15 +39,37 @@ class RefillGuard(threading.local):
             if batch and scope.offset is None:  # Of the same call of `__getitems__`.
                 batch.append(detach(example))
             elif not self._first:
-                self._first = [example]
                 batch.append(detach(example))
+                self._first = [example, _contents(example)]
             else:
-                first = self._first.pop()
+                (first, contents), self._first = self._first, []
                 self._copies = _overlap(first, example)
                 if self._copies:
+                    if _contents(first) != contents:
+                        self._claim(_addresses(first) & _addresses(example))
                     return [*batch, detach(example)]
                 return [first, example] if batch else [example]  # The dataset's own objects.
         return batch
+
+    def _claim(self, addresses: set[int]) -> None:
+        me = threading.get_ident()
+        others = {self._refillers.setdefault(address, me) for address in addresses} - {me}
+        if any(_is_loader(ident) for ident in others) and _is_loader(me):
+            warnings.warn(
+                "several threads refill one buffer of the dataset, so examples can be wrong: "
+                "return a new array each time, or use n_threads=1 or worker processes",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+
+def _is_loader(ident: int) -> bool:
+    return any(t.ident == ident and t.name.startswith("chainer_ext") for t in threading.enumerate())
+
+
+def _contents(example: Example) -> list[int]:
+    arrays = [leaf for leaf in leaves(example) if isinstance(leaf, numpy.ndarray)]
+    return [hash(array.tobytes()) for array in arrays]
 
 
 def _noting(examples: Iterator[Example], scope: Scope, offsets: list[int]) -> Iterator[Example]:

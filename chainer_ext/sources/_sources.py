@@ -55,14 +55,22 @@ class BulkSource(ItemSource):
 
 
 def source_for(dataset: Dataset) -> Source:
-    # Asked of the type: a wrapper's __getattr__ would offer that of the dataset inside.
-    return (BulkSource if hasattr(type(dataset), "__getitems__") else ItemSource)(dataset)
+    """``__getitems__`` counts only if no class below it, nor the object, changes ``dataset[i]``.
+
+    It is not asked of the object: a wrapper's ``__getattr__`` would offer the inner dataset's.
+    """
+    for names in (getattr(dataset, "__dict__", {}), *map(vars, type(dataset).__mro__)):
+        if names.get("__getitems__") is not None:
+            return BulkSource(dataset)
+        if "__getitems__" in names or "__getitem__" in names or "get_example" in names:
+            break
+    return ItemSource(dataset)
 
 
 def is_stored(dataset: Dataset) -> bool:
     """Whether the examples lie ready in containers, so that reading them runs no user code."""
     kind = type(dataset)
-    if kind is chainer.datasets.SubDataset:
+    if kind is chainer.datasets.SubDataset and "get_example" not in vars(dataset):
         return is_stored(vars(dataset)["_dataset"])
     if kind is chainer.datasets.TupleDataset:
         return all(map(is_stored, vars(dataset)["_datasets"]))

@@ -81,7 +81,7 @@ def test_the_users_own_chainer_wins_and_the_hook_can_be_off(wheel, tmp_path):
     assert "_chainer_ext_bundle" in where("import chainer_ext", CHAINER_EXT_HOOK="0").stdout
 
     run(python, "-m", "pip", "install", "setuptools>=77,<81")
-    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "chainer==7.8.1")
+    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "-I", "chainer==7.8.1")
     assert where().stdout.endswith("site-packages/chainer/__init__.py\n")
     assert run(python, write_script(tmp_path, TRAIN), "spawn", cwd=tmp_path).stdout == "True\n"
 

@@ -4,6 +4,7 @@ import io
 import math
 import threading
 import warnings
+import zipfile
 from importlib import util
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import chainer.links as L
 import chainer.testing
 import numpy
 import pytest
-from support import run_script
+from support import load, recording_trainer, run_script, save
 
 import chainer_ext
 from chainer_ext.compat._repairs import REPAIRS
@@ -199,3 +200,66 @@ def test_importing_leaves_no_fakes_and_no_warnings(tmp_path):
         print([name for name in ("pkg_resources", "numpy.distutils") if name in sys.modules])
     """
     assert run_script(tmp_path, script).stdout == "[]\n[]\n"
+
+
+def test_a_zipped_image_dataset_takes_an_iterators_indices(make, tmp_path):
+    from PIL import Image
+
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        for shade in range(3):
+            with archive.open(f"{shade}.png", "w") as file:
+                Image.new("L", (1, 1), shade).save(file, "png")
+    dataset = chainer.datasets.ZippedImageDataset(str(tmp_path / "a.zip"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Of forking beside threads.
+        assert [x.item() for x in make(dataset, 3, shuffle=False).next()] == [0, 1, 2]
+
+
+def test_a_trainer_resumes_from_hdf5_with_its_log_and_a_new_extension(tmp_path):
+    def build(epochs):
+        iterator = chainer_ext.SerialIterator(range(4), 2, shuffle=False)
+        trainer = recording_trainer(iterator, (epochs, "epoch"), tmp_path)
+        trainer.extend(chainer.training.extensions.LogReport())
+        return iterator, trainer
+
+    _, first = build(2)
+    first.run()
+    chainer.serializers.save_hdf5(tmp_path / "s.h5", first)
+    iterator, second = build(3)
+    second.extend(
+        chainer_ext.ShufflingEnabler(iterator), trigger=chainer_ext.AnyTrigger((3, "epoch"))
+    )
+    with pytest.warns(UserWarning, match="not saved"):
+        chainer.serializers.load_hdf5(tmp_path / "s.h5", second)
+    second.run()
+    assert [entry["iteration"] for entry in second.get_extension("LogReport").log] == [2, 4, 6]
+    assert iterator.shuffling
+
+
+def test_chainers_multiprocess_iterator_resumes_unshuffled():
+    warnings.simplefilter("ignore", DeprecationWarning)  # Of forking beside threads.
+
+    def build():
+        return chainer.iterators.MultiprocessIterator(range(6), 2, shuffle=False, n_processes=1)
+
+    with build() as first, build() as second:
+        first.next()
+        assert load(save(first), second).next() == [2, 3]
+
+
+def test_the_packages_can_be_imported_afresh(tmp_path):
+    script = """
+        import sys
+        for _ in range(3):
+            import chainer_ext, chainer
+            for name in [name for name in sys.modules if name.startswith("chainer")]:
+                del sys.modules[name]
+        print(sum(type(finder).__name__ == "ChainerFinder" for finder in sys.meta_path))
+    """
+    assert run_script(tmp_path, script).stdout == "1\n"
+
+
+def test_the_hook_hides_no_package_beside_the_script(tmp_path):
+    (tmp_path / "chainer_ext.py").write_text("MINE = 1")
+    script = "import chainer, chainer_ext; print(chainer.__version__, chainer_ext.MINE)"
+    assert run_script(tmp_path, script).stdout == "7.8.1 1\n"

@@ -120,3 +120,35 @@ def test_the_scripts_handlers_survive_in_the_trainer_and_in_workers(tmp_path):
     done = run_script(tmp_path, PRELUDE + script)
     assert done.stdout == "[(1, True), (2, True)]\n(1, True)\n"
     assert done.stderr.count("most recent call first") == 1
+
+
+def test_a_handler_that_raises_anywhere_leaves_the_trainers_generators_whole(tmp_path):
+    script = """
+        import random, signal, numpy, chainer, chainer_ext
+
+        def draws(between):
+            numpy.random.seed(1), random.seed(1), numpy.random.randn(), random.gauss(0, 1)
+            between()
+            return *numpy.random.randn(3), random.gauss(0, 1), random.random(), chainer.config.train
+
+        def example(i):
+            chainer.config.train = False
+            return numpy.random.randn(), random.gauss(0, 1)
+
+        def interrupted():
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                while True:
+                    iterator.next()
+            except KeyboardInterrupt:
+                pass
+
+        dataset = chainer.datasets.TransformDataset(range(9), example)
+        iterator = chainer_ext.SerialIterator(dataset, 1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        expected, wrong = draws(list), 0
+        for delay in numpy.linspace(5e-5, 4e-4, 2000):
+            wrong += draws(interrupted) != expected
+        print(wrong)
+    """
+    assert run_script(tmp_path, script).stdout == "0\n"

@@ -2,11 +2,24 @@ import copy
 import functools
 import pickle
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import chainer
 import numpy
 import pytest
-from support import Computed, Multiprocess, Serial, assert_same, flat, load, noisy, save, take
+from support import (
+    Computed,
+    Multiprocess,
+    Multithread,
+    Serial,
+    assert_same,
+    flat,
+    load,
+    noisy,
+    save,
+    take,
+)
 
 import chainer_ext
 
@@ -301,3 +314,33 @@ def test_getitems_is_not_taken_from_behind_a_wrapper(make):
             return getattr(Bulk(4, None), name)
 
     assert make(Wrapper(4, str), 2, shuffle=False).next() == ["0", "1"]
+
+
+def test_threads_may_share_an_iterator(make):
+    iterator = make(Computed(60, lambda i: time.sleep(0.001) or i), 2)
+    with ThreadPoolExecutor(3) as pool:
+        shares = list(pool.map(flat, [iterator] * 3, [10] * 3))
+    assert sorted(i for share in shares for i in share) == list(range(60))
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("n_processes", lambda: Multiprocess([1], 1, n_processes=10**5)),
+        ("n_threads", lambda: Multithread([1], 1, n_threads=10**5)),
+        ("n_prefetch", lambda: Multithread([1], 1, n_prefetch=10**7)),
+        ("batch_size", lambda: Serial([1], 10**8)),
+        ("batch_size", lambda: Serial(range(10**13), 10**12, shuffle=False)),
+        ("dataset", lambda: Serial(range(10**13), 1)),
+        ("n_virtual_batches", lambda: chainer_ext.BootstrapDataset([1], [1], 10**11, 1, 1)),
+        ("virtual_batch_size", lambda: chainer_ext.BootstrapDataset([1], [1], 1, 10**11, 1)),
+    ],
+)
+def test_absurd_sizes_are_refused_by_name(name, call):
+    with pytest.raises(ValueError, match=name):
+        call()
+
+
+@pytest.mark.parametrize("options", [{"repeat": False}, {"last_batch": "short"}])
+def test_a_huge_batch_size_is_valid_where_batches_end_with_the_epoch(make, options):
+    assert make(range(3), 10**18, shuffle=False, **options).next() == [0, 1, 2]

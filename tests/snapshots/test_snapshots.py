@@ -18,6 +18,8 @@ from support import (
     take,
 )
 
+import chainer_ext
+
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
@@ -150,7 +152,7 @@ def test_a_newer_or_damaged_snapshot_is_refused(make, key, value, message):
 
 def test_every_missing_key_is_noticed():
     saved = entries(advanced(Serial(range(10), 4), 4))
-    for missing in saved:
+    for missing in saved.keys() - {"previous_epoch_detail"}:  # Chainer works that one out.
         damaged = save({key: value for key, value in saved.items() if key != missing})
         assert_refused(Serial, damaged, missing.removeprefix("chainer_ext_") + " is missing")
 
@@ -183,3 +185,47 @@ def test_every_key_and_its_meaning():
         "chainer_ext_sampler_saved": False,
         "chainer_ext_datasets_saved": 0,
     }
+
+
+@pytest.mark.parametrize("other", KINDS)
+def test_a_snapshot_of_one_class_loads_in_another(make, other):
+    iterator = advanced(make(range(10), 4, seed=1), 4)
+    with load(save(iterator), KINDS[other](range(10), 4, shuffle=False)) as resumed:
+        assert take(resumed, 9) == take(iterator, 9)
+
+
+@pytest.mark.parametrize("how", ["ignore_names", "strict"])
+def test_a_key_that_is_passed_over_keeps_its_value(make, how):
+    saved = entries(advanced(Serial(range(10), 4, seed=1), 4))
+    for key in saved:
+        iterator = advanced(make(range(10), 4, seed=2), 1)
+        expected = {**saved, key: entries(iterator)[key]}
+        if how == "strict":
+            load(save({k: v for k, v in saved.items() if k != key}), iterator, strict=False)
+        else:
+            load(save(saved), iterator, ignore_names=[key])
+        assert_same(entries(iterator), expected)
+
+
+def test_our_snapshot_with_the_keys_of_an_older_chainer(make):
+    iterator = advanced(make(range(10), 2), 2)
+    saved = entries(iterator)
+    saved["_order"] = saved.pop("order")
+    del saved["previous_epoch_detail"]
+    resumed = load(save(saved), make(range(10), 2))
+    assert (resumed.previous_epoch_detail, take(resumed, 6)) == (0.2, take(iterator, 6))
+
+
+@pytest.mark.parametrize("value", [-1, 0.5, numpy.inf, "x", [1, 1]])
+def test_any_damaged_number_is_refused_by_its_key_and_changes_nothing(value):
+    class Items(chainer_ext.BatchedDataset):
+        get_example = int
+
+    saved = entries(advanced(Serial(Items(20, 2), 4), 4))
+    iterator = Serial(Items(20, 2), 4)
+    before = entries(iterator)
+    for key in (key for key in saved if saved[key].ndim == 0):
+        if key != "previous_epoch_detail" or value not in (-1, 0.5):
+            with pytest.raises(ValueError, match=key.split("/")[-1].removeprefix("chainer_ext_")):
+                load(save({**saved, key: numpy.array(value)}), iterator)
+            assert_same(entries(iterator), before)

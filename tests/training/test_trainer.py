@@ -133,6 +133,19 @@ def test_loader_report_gives_totals_over_the_logs_interval(make, tmp_path):
     assert "loader/wait" in resumed.get_extension("LogReport").log[1]
 
 
-def test_loader_report_refuses_a_stock_iterator():
-    with pytest.raises(TypeError, match="SerialIterator"):
-        chainer_ext.LoaderReport(chainer.iterators.SerialIterator(DATA, 1))
+@pytest.mark.parametrize("name", ["SerialIterator", "MultithreadIterator", "MultiprocessIterator"])
+def test_loader_report_measures_chainers_iterators_and_leaves_them_as_they_were(name, tmp_path):
+    kind = getattr(chainer.iterators, name)
+    iterator = kind(Computed(8, lambda i: time.sleep(0.01)), 4)
+    trainer, log = recording_trainer(iterator, (3, "epoch"), tmp_path), extensions.LogReport()
+    trainer.extend(chainer_ext.LoaderReport())
+    trainer.extend(log)
+    trainer.run()
+    assert 0 < log.log[0]["loader/wait"] <= 1
+    assert 0 < log.log[0]["loader/examples_per_sec"] < 800
+    assert type(iterator) is kind
+
+
+def test_loader_report_refuses_what_is_no_iterator():
+    with pytest.raises(TypeError, match="iterator must be"):
+        chainer_ext.LoaderReport(DATA)

@@ -7,6 +7,7 @@ dies, the buffer belongs to the user.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 import os
@@ -21,6 +22,10 @@ from chainer_ext.core import Array
 _FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _ALIGNMENT = 64
 _ZEROS = 1 << 20
+_MAP_FIXED = 0x10
+_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_mmap.restype = ctypes.c_void_p
 
 #: How many results the user may hold in shared memory. Further ones are copied out of it.
 MAX_HELD = 8
@@ -35,13 +40,16 @@ class BufferWriter:
     def __init__(self) -> None:
         self._file: Any = None
         self._memory: Any = b""
-        self.begin()
+        self._descriptor: int | None = None
 
     def begin(self) -> None:
         self.used = 0
         self.starved = False
-        #: Set if the trainer has to map the file anew.
-        self.descriptor: int | None = None
+
+    def take_descriptor(self) -> int | None:
+        """The file, if the trainer has to map it anew."""
+        descriptor, self._descriptor = self._descriptor, None
+        return descriptor
 
     def allocate(
         self, shape: tuple[int, ...], dtype: numpy.dtype[Any], order: Any = "C"
@@ -72,15 +80,42 @@ class BufferWriter:
             if self._file is not None:
                 self._file.truncate(len(self._memory))
             return False
-        self.descriptor = self._file.fileno()
+        self._descriptor = self._file.fileno()
         return True
+
+
+class Mapping:
+    """The trainer's view of a buffer. Python's ``mmap`` would hold a descriptor for ever."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._close = weakref.finalize(self, os.close, descriptor)
+        # The file is mapped over this, which then unmaps it when the last array in it dies.
+        self.memory = mmap.mmap(-1, os.fstat(descriptor).st_size, mmap.MAP_PRIVATE)
+        self._map(mmap.MAP_SHARED)
+
+    def _map(self, sharing: int) -> None:
+        address = numpy.frombuffer(self.memory, numpy.uint8).ctypes.data
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, sharing | _MAP_FIXED
+        if _mmap(address, len(self.memory), access, flags, self._descriptor, 0) != address:
+            raise OSError(ctypes.get_errno(), "cannot map shared memory")
+
+    @property
+    def is_retired(self) -> bool:
+        return not self._close.alive
+
+    def retire(self) -> None:
+        """Keeps the contents for good, as ordinary memory of this process and of its forks."""
+        if not self.is_retired:
+            self._map(mmap.MAP_PRIVATE)
+            self._close()
 
 
 class BufferPool:
     """The trainer's side of the buffers of one worker, which both know by number."""
 
     def __init__(self) -> None:
-        self.maps: dict[int, mmap.mmap | None] = {}
+        self.maps: dict[int, Mapping | None] = {}
         self._free: list[int] = []
         self._dropped: list[int] = []
         self._count = 0
@@ -94,14 +129,13 @@ class BufferPool:
         dropped, self._dropped = self._dropped, []
         return self._free.pop(), dropped
 
-    def remap(self, buffer: int, descriptor: int) -> None:
-        try:
-            self.maps[buffer] = mmap.mmap(descriptor, 0)
-        finally:
-            os.close(descriptor)
-
     def release(self, buffer: int) -> None:
-        self._free.append(buffer)
+        mapping = self.maps[buffer]
+        if mapping is not None and mapping.is_retired:
+            del self.maps[buffer]
+            self._dropped.append(buffer)
+        else:
+            self._free.append(buffer)
 
     def trim(self) -> None:
         for buffer in self._free:
@@ -118,17 +152,26 @@ class Leases:
 
     def open(self, pool: BufferPool, buffer: int, size: int) -> Array:
         """The first `size` bytes of a buffer. Every array built on them keeps this one alive."""
-        memory = numpy.ndarray(size, numpy.uint8, pool.maps[buffer] or b"")
+        mapping = pool.maps[buffer]
+        memory = numpy.ndarray(size, numpy.uint8, mapping.memory if mapping else b"")
         if size and len(self._held) < MAX_HELD:
             self._held.append((weakref.ref(memory), pool, buffer))
             return memory
+        memory = memory.copy()
         pool.release(buffer)
-        return memory.copy()
+        return memory
 
     def collect(self) -> None:
-        leases, self._held = self._held, []
-        for reference, pool, buffer in leases:
-            if reference() is None:
-                pool.release(buffer)
+        held = []
+        for lease in self._held:
+            if lease[0]() is None:
+                lease[1].release(lease[2])
             else:
-                self._held.append((reference, pool, buffer))
+                held.append(lease)
+        self._held = held
+
+    def retire(self) -> None:
+        """Before a fork, as we cannot know when the child is done with a batch; and at the end."""
+        for reference, pool, buffer in self._held:
+            if reference() is not None and (mapping := pool.maps.get(buffer)):
+                mapping.retire()

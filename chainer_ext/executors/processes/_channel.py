@@ -11,6 +11,7 @@ import pickle
 import socket
 import struct
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 _LENGTH = struct.Struct("=Q")
@@ -29,7 +30,8 @@ class Channel:
         body = pickle.dumps(message, 5)
         self.unsent += _LENGTH.pack(len(body))
         if descriptor is not None:
-            del self.unsent[: socket.send_fds(self.socket, [self.unsent], [descriptor])]
+            with suppress(ConnectionError):  # `flush` meets it again.
+                del self.unsent[: socket.send_fds(self.socket, [self.unsent], [descriptor])]
         self.unsent += body
         self.flush()
 
@@ -40,7 +42,9 @@ class Channel:
         except BlockingIOError:
             pass
         except ConnectionError:
-            self.unsent.clear()  # The other end is dead, which `receive` will report.
+            if self.socket.getblocking():  # In a worker, which must begin no other task.
+                raise EOFError from None
+            self.unsent.clear()  # The worker is dead, which `receive` will report.
 
     def receive(self) -> list[tuple[Any, ...]]:
         """Reads once and returns the messages that are now whole. Raises EOFError at the end."""
@@ -62,6 +66,13 @@ class Channel:
             messages.append(pickle.loads(self._received[_LENGTH.size : end]))
             del self._received[:end]
         return messages
+
+    def hang_up(self) -> bool:
+        """Makes all that the other end tries next fail. Returns whether it has said anything."""
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+            return bool(self.socket.recv(1, socket.MSG_PEEK))
+        return False
 
     def close(self) -> None:
         self.socket.close()

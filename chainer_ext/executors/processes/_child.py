@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fcntl
 import gc
+import multiprocessing.util
 import os
 import pickle
 import select
@@ -12,13 +13,15 @@ import socket
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import threadpoolctl
 
-from chainer_ext.core import Failure, Task, settings
+from chainer_ext.core import Failure, Task, libraries, settings
 from chainer_ext.executors._protocols import Job
+from chainer_ext.executors.processes import _files
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._channel import Channel
 from chainer_ext.executors.processes._codec import ResultPickler
@@ -28,6 +31,8 @@ from chainer_ext.executors.processes._signals import SignalHold
 
 # What a worker says.
 READY, BROKEN, BEGUN, DONE = range(4)
+#: Makes a worker leave the user's code by an exception, which releases the locks that it holds.
+UNWIND = signal.SIGURG
 
 
 class WorkerOptions(NamedTuple):
@@ -39,20 +44,29 @@ class WorkerOptions(NamedTuple):
 
 
 def main(
-    job_file: JobFile, worker_id: int, end: socket.socket, lifeline: Connection, hold: SignalHold
+    job_file: JobFile,
+    worker_id: int,
+    end: socket.socket,
+    lifeline: Connection,
+    hold: SignalHold,
+    offsets: _files.Offsets,
 ) -> None:
     gc.freeze()  # Collecting the trainer's objects would copy their pages and run finalizers.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer to handle.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(UNWIND, lambda *_: sys.exit(0))
     signal.set_wakeup_fd(-1)
     hold.end_in_child()
     _die_with_parent(lifeline.fileno())
+    # The dataset may start processes, as they get a lifeline too.
+    vars(multiprocessing.current_process())["_config"]["daemon"] = False
+    multiprocessing.util.register_after_fork(lifeline, _pass_on)
     channel = Channel(end, blocking=True)
     try:
         try:
+            _files.reopen(offsets)
             job, initializer = job_file.open()
-            if "OMP_NUM_THREADS" not in os.environ:
-                threadpoolctl.threadpool_limits(1)  # The workers are the parallelism.
+            _use_one_thread()
             if initializer is not None:
                 initializer(worker_id)
         except Exception as error:
@@ -81,6 +95,25 @@ def _die_with_parent(lifeline: int) -> None:
         os._exit(0)
 
 
+def _pass_on(lifeline: Connection) -> None:
+    # An open pipe signals one owner, so each process opens it again.
+    _die_with_parent(os.open(f"/proc/self/fd/{lifeline.fileno()}", os.O_RDONLY | os.O_NONBLOCK))
+
+
+def _use_one_thread() -> None:
+    """The workers are the parallelism. The variables serve libraries that are imported later."""
+    torch, cv2, _ = libraries.imported()
+    if "OMP_NUM_THREADS" not in os.environ:
+        os.environ["OMP_NUM_THREADS"] = "1"
+        threadpoolctl.threadpool_limits(1)
+        if torch:
+            torch.set_num_threads(1)
+    if "OPENCV_FOR_THREADS_NUM" not in os.environ:
+        os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+        if cv2:
+            cv2.setNumThreads(0)
+
+
 def _serve(job: Job, channel: Channel) -> None:
     buffers: defaultdict[int, BufferWriter] = defaultdict(BufferWriter)
     while True:
@@ -89,16 +122,23 @@ def _serve(job: Job, channel: Channel) -> None:
                 buffers.pop(old, None)
             if announce:
                 channel.send((BEGUN,))
-            buffer = buffers[number]
-            buffer.begin()
-            writer = ResultPickler(buffer)
-            try:
-                task = Task.decode(data)
-                settings.apply_to_process(task.settings)
-                encoded = writer.encode(job.write(task, writer))
-            except Exception as error:
-                encoded = writer.encode(Failure(Portable(error)))  # type: ignore[arg-type]
-            for stream in filter(None, (sys.stdout, sys.stderr)):
-                stream.flush()  # Workers are ended by a signal, which flushes nothing.
-            grown = buffer.descriptor is not None
-            channel.send((DONE, encoded, buffer.used, grown, buffer.starved), buffer.descriptor)
+            buffer, task, known = buffers[number], Task.decode(data), libraries.imported()
+            encoded = _run(job, task, buffer)
+            if libraries.imported() != known:  # Its generator was not seeded for this task.
+                encoded = _run(job, task, buffer)
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):  # Closed, or not a file at all.
+                    stream.flush()  # A worker's end flushes nothing.
+            descriptor = buffer.take_descriptor()
+            reply = DONE, encoded, buffer.used, descriptor is not None, buffer.starved
+            channel.send(reply, descriptor)
+
+
+def _run(job: Job, task: Task, buffer: BufferWriter) -> bytes | slice:
+    buffer.begin()
+    writer = ResultPickler(buffer)
+    try:
+        settings.apply_to_process(task.settings)
+        return writer.encode(job.write(task, writer))
+    except Exception as error:
+        return writer.encode(Failure(Portable(error)))  # type: ignore[arg-type]

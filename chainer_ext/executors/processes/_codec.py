@@ -6,9 +6,12 @@ to native byte order, and lose the attributes of subclasses.
 
 from __future__ import annotations
 
+import importlib
 import io
 import math
 import pickle
+import sys
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
@@ -81,6 +84,8 @@ class ResultPickler(pickle.Pickler):
             if kind.__reduce_ex__ is numpy.ndarray.__reduce_ex__:
                 return _subclass, (numpy.asarray(value), kind, getattr(value, "__dict__", {}))
         elif hasattr(kind, "__cuda_array_interface__"):
+            if not hasattr(value, "__cuda_array_interface__"):  # PyTorch's tensors, on the CPU.
+                return _reduce_tensor(value)
             raise TypeError(
                 "GPU arrays cannot come from worker processes: "
                 "use ToggleableShufflingSerialIterator, or return NumPy arrays"
@@ -101,6 +106,18 @@ class ResultPickler(pickle.Pickler):
         if place is None:
             return numpy.ndarray, (shape, name, bytearray(array.tobytes(order)), 0, None, order)
         return numpy.ndarray, (shape, name, _BUFFER, place[1], None, order)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    """Its own pickle is slow, and holds all of the storage that it is a view of."""
+    if type(tensor) is getattr(sys.modules.get("torch"), "Tensor", None) and not vars(tensor):
+        with suppress(TypeError, RuntimeError):  # A dtype that NumPy lacks, or a gradient.
+            return _tensor, (tensor.numpy(),)
+    return NotImplemented
+
+
+def _tensor(array: Array) -> object:
+    return importlib.import_module("torch").from_numpy(array)
 
 
 def _subclass(array: Array, kind: type[Any], attributes: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import threading
 import time
 import warnings
 import weakref
@@ -22,6 +23,7 @@ from chainer_ext.executors.processes._codec import decode
 from chainer_ext.executors.processes._supervisor import Supervisor
 from chainer_ext.executors.processes._worker import Request
 
+_HASTE = 1.0  # Seconds that workers get to end after Ctrl-C or `finalize`.
 _BUDGET = 1 << 30  # Bytes in flight, unless `prefetch` asks for more.
 
 
@@ -40,7 +42,7 @@ class ProcessExecutor:
     def _disown(self) -> None:
         self._supervisor.disown()
         # Not a lock, which Ctrl-C at the wrong instruction would leave held for ever.
-        self._taking = False
+        self._taker: int | None = None
         self._forget_tasks()
 
     def _forget_tasks(self) -> None:
@@ -68,14 +70,14 @@ class ProcessExecutor:
 
     def take(self, timeout: float | None, on_stall: Callable[[Task], None]) -> object:
         try:
-            self._taking = True
+            self._taker = threading.get_ident()
             return self._take(timeout, on_stall)
         except BaseException:
             # Ctrl-C can land in the middle of any bookkeeping. Tasks can be run again.
             self._stop()
             raise
         finally:
-            self._taking = False
+            self._taker = None
             if self._closed:
                 self._stop()
 
@@ -141,21 +143,24 @@ class ProcessExecutor:
             return Failure(failure)
         return result if type(result) is Failure else self._job.rebuild(result)
 
-    def _stop(self) -> None:
+    def _stop(self, patience: float = _HASTE) -> None:
+        self._keep_batches()
         self._forget_tasks()
-        self._supervisor.stop()
+        self._supervisor.stop(patience)
 
-    def close(self, patience: float = 1.0) -> None:
+    def _keep_batches(self) -> None:
+        self._leases.retire()
+
+    def close(self, patience: float = _HASTE) -> None:
         if self._closed:  # Also at the interpreter's very end, when modules are gone.
             return
         self._closed = True
-        self._supervisor.kill()
-        # A `take` in another thread ends within a tick. One that we interrupted cleans up later.
-        deadline = time.monotonic() + 1.0
-        while self._taking and time.monotonic() < deadline:
+        # A `take` in another thread cleans up within a tick. One that we interrupted does so later.
+        deadline = time.monotonic() + 2 * patience
+        while self._taker not in (None, threading.get_ident()) and time.monotonic() < deadline:
             time.sleep(0.01)
-        if not self._taking:
-            self._stop()
+        if self._taker is None:
+            self._stop(patience)
 
 
 _executors: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
@@ -166,5 +171,8 @@ def _for_all(method: Callable[[ProcessExecutor], None]) -> None:
         method(executor)
 
 
-os.register_at_fork(after_in_child=lambda: _for_all(ProcessExecutor._disown))
+os.register_at_fork(
+    before=lambda: _for_all(ProcessExecutor._keep_batches),
+    after_in_child=lambda: _for_all(ProcessExecutor._disown),
+)
 atexit.register(_for_all, ProcessExecutor.close)

@@ -16,7 +16,7 @@ from typing import IO, Any, ClassVar
 import cloudpickle
 import numpy
 
-from chainer_ext.core import seeding
+from chainer_ext.core import Array, seeding
 
 # cloudpickle copies lambdas and the classes of the main script. When a result refers to such a
 # copy, it is sent as a token and arrives as the original.
@@ -50,6 +50,13 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             mode = "r" if value.mode == "r" else "r+"
             arguments = value.filename, value.dtype, mode, value.offset, value.shape, order
             return numpy.memmap, arguments
+        if (
+            type(value) in (numpy.ndarray, numpy.memmap)
+            and (whole := _file_map_under(value)) is not None
+        ):
+            offset = value.ctypes.data - whole.ctypes.data
+            view = value.shape, value.dtype, offset, value.strides, value.flags.writeable
+            return _view, (whole, type(value), *view)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, (type, FunctionType)):
             self.copied[id(value)] = _originals[id(value)] = value
@@ -63,6 +70,28 @@ def _is_whole_file_map(value: Any) -> bool:
         and value.mode != "c"
         and os.path.exists(value.filename or "")
     )
+
+
+def _file_map_under(array: Any) -> Any:
+    while isinstance(array, numpy.ndarray) or type(array).__name__ == "DummyArray":  # as_strided.
+        if _is_whole_file_map(array):
+            return array
+        array = array.base
+    return None
+
+
+def _view(
+    whole: Array,
+    kind: type[Array],
+    shape: tuple[int, ...],
+    dtype: numpy.dtype[Any],
+    offset: int,
+    strides: tuple[int, ...],
+    writeable: bool,
+) -> Array:
+    view = numpy.ndarray(shape, dtype, whole.ravel("K"), offset, strides).view(kind)
+    view.flags.writeable = writeable
+    return view
 
 
 class JobFile:

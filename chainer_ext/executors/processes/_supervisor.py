@@ -7,9 +7,10 @@ import select
 import time
 from typing import Any
 
-from chainer_ext.executors._protocols import GRACE, Job
+from chainer_ext.executors._protocols import GRACE, PATIENCE, Job
 from chainer_ext.executors.processes import _child
-from chainer_ext.executors.processes._worker import Request, Worker, describe_exit
+from chainer_ext.executors.processes._buffers import Mapping
+from chainer_ext.executors.processes._worker import Request, Worker, describe_exit, stop
 
 
 class Supervisor:
@@ -100,12 +101,11 @@ class Supervisor:
         total = size + (len(encoded) if isinstance(encoded, bytes) else 0)
         self.result_bytes = max(total, self.result_bytes * 7 // 8)
         if grown:
-            worker.buffers.remap(request.buffer, worker.channel.descriptors.popleft())
+            worker.buffers.maps[request.buffer] = Mapping(worker.channel.descriptors.popleft())
         if request.dropped:
             request.free_buffer()
         if worker.tasks_given == self._options.max_tasks and not worker.requests:
-            worker.kill()
-            self._remove(worker)
+            stop([self._remove(worker)], PATIENCE)
 
     def limit_buffers(self, most: int) -> None:
         """Closes the idle buffers if there are too many in all."""
@@ -123,13 +123,12 @@ class Supervisor:
                     self._bury(worker)
         for worker in list(self._workers.values()):
             if wanted.worker in (worker, None) and worker.blocks(wanted, since, GRACE):
-                worker.kill()
-                self._remove(worker)
+                stop([self._remove(worker)], PATIENCE)
 
     def _bury(self, worker: Worker) -> None:
         suspect = worker.requests[0] if worker.requests else None
         guilty = suspect is not None and (suspect.begun or not suspect.deaths)
-        code = self._remove(worker)
+        code = self._remove(worker).reap(patience=1.0)
         ending = describe_exit(code)
         if worker.ready_at is None:
             self._failed_starts += 1
@@ -153,24 +152,16 @@ class Supervisor:
             )
         return RuntimeError(f"a worker {ending} while starting: {advice}")
 
-    def _remove(self, worker: Worker) -> int | None:
+    def _remove(self, worker: Worker) -> Worker:
         self._poller.unregister(worker.channel.socket)
         del self._workers[worker.channel.socket.fileno()]
         for request in worker.requests:
             request.worker, request.begun = None, False
         self.has_orphans = True
-        return worker.reap(patience=1.0)
+        return worker
 
-    def kill(self) -> None:
-        """Signals the workers and changes nothing here, so any thread may call it."""
-        for worker in list(self._workers.values()):
-            worker.kill()
-
-    def stop(self) -> None:
-        self.kill()
-        deadline = time.monotonic() + 1.0
-        for worker in self._dismiss():
-            worker.reap(max(0.0, deadline - time.monotonic()))
+    def stop(self, patience: float) -> None:
+        stop(self._dismiss(), patience)
 
     def disown(self) -> None:
         """Forgets the workers without touching them, as a forked child of the trainer must."""

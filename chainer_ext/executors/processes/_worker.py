@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import signal
 import socket
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
 from multiprocessing.process import BaseProcess
 
 from chainer_ext.core import Task
 from chainer_ext.executors._protocols import Job
-from chainer_ext.executors.processes import _child
+from chainer_ext.executors.processes import _child, _files
 from chainer_ext.executors.processes._buffers import BufferPool
 from chainer_ext.executors.processes._channel import Channel
 from chainer_ext.executors.processes._shipping import JobFile
@@ -61,9 +62,11 @@ class Worker:
 
     def start(self, job: Job, options: _child.WorkerOptions) -> None:
         job_file, hold = JobFile((job, options.initializer)), SignalHold()
+        self._has_initializer = options.initializer is not None
+        offsets = _files.offsets() if options.start_method == "fork" else {}
         process = multiprocessing.get_context(options.start_method).Process(  # type: ignore[attr-defined]
             target=_child.main,
-            args=(job_file, self.number, self._their_end, self._their_lifeline, hold),
+            args=(job_file, self.number, self._their_end, self._their_lifeline, hold, offsets),
             name=f"chainer_ext-worker-{self.number}",
             daemon=True,
         )
@@ -95,9 +98,17 @@ class Worker:
             return False
         return time.monotonic() - max(since, self.ready_at) > grace
 
-    def kill(self) -> None:
-        if (process := self.process) is not None:
-            process.kill()
+    def ask_to_end(self) -> None:
+        """The worker ends after its task. One that has run no user code yet is killed."""
+        has_spoken = self.channel.hang_up() or self.ready_at is not None
+        if self.process is not None and not (has_spoken or self._has_initializer):
+            self.process.kill()
+
+    def wait(self, deadline: float) -> bool:
+        """Whether the worker has ended by then."""
+        if self.process is not None:
+            self.process.join(max(deadline - time.monotonic(), 0))
+        return self.process is None or not self.process.is_alive()
 
     def reap(self, patience: float) -> int | None:
         """Lets go of a worker that is dead or dying, and returns its exit code."""
@@ -105,7 +116,7 @@ class Worker:
         if self.process is not None:
             self.process.join(patience)
             code = self.process.exitcode
-            self.kill()
+            self.process.kill()
         self.let_go()
         return code
 
@@ -114,6 +125,27 @@ class Worker:
         self._lifeline.close()
         self.process = None
         self.requests.clear()  # They point back here, and a cycle would hold on to the buffers.
+
+
+def stop(workers: list[Worker], patience: float) -> None:
+    """Ends workers as gently as `patience` allows: a killed one keeps the user's locks for ever."""
+    began = time.monotonic()
+    try:
+        for worker in workers:
+            worker.ask_to_end()
+        busy = [worker for worker in workers if not worker.wait(began + min(patience * 0.6, 2.0))]
+        for worker in busy:
+            if worker.process is not None and worker.process.pid:
+                with suppress(ProcessLookupError):
+                    os.kill(worker.process.pid, _child.UNWIND)
+        for worker in busy:
+            worker.wait(began + patience)
+    finally:
+        for worker in workers:
+            if worker.process is not None:
+                worker.process.kill()
+        for worker in workers:
+            worker.reap(patience=0.5)
 
 
 def describe_exit(code: int | None) -> str:
