@@ -7,5 +7,14 @@ from chainer_ext.core import _settings as settings
 from chainer_ext.core._gate import Scope, call_user_code, current_epoch, current_rank, current_rng
 from chainer_ext.core._locks import new_lock
 from chainer_ext.core._serializing import is_loading, optional, whole_number
-from chainer_ext.core._task import EpochKey, Failure, ResultWriter, Span, Task
-from chainer_ext.core._types import Array, Converter, Dataset, Example, Indices, Serializer
+from chainer_ext.core._task import (
+    BadExample,
+    EpochKey,
+    Failure,
+    ResultWriter,
+    Salvaged,
+    Span,
+    Task,
+    describe,
+)
+from chainer_ext.core._types import Array, Converter, Dataset, Example, Indices, Serializer, T

@@ -9,7 +9,9 @@ import reprlib
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
-from chainer_ext.core._types import T
+import numpy
+
+from chainer_ext.core._types import Array, Indices, T
 
 # Limits far above real use. Beyond them a slip of the hand would fill the memory.
 MAX_WORKERS = 4096
@@ -71,3 +73,34 @@ def position(index: SupportsIndex, length: int) -> int:
     if not -length <= number < length:
         raise IndexError(f"index {number} is out of range for a dataset of {length} items")
     return number % length
+
+
+def weights(name: str, values: object) -> Array:
+    """Returns finite numbers from 0 up, not all 0, as a new array of float64."""
+    array = numpy.asarray(values)
+    if array.ndim != 1 or array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must be a sequence of numbers, not {brief(values)}")
+    array = array.astype(numpy.float64)
+    for index in numpy.flatnonzero(~(numpy.isfinite(array) & (array >= 0)))[:1]:
+        raise ValueError(
+            f"{name} must be finite and at least 0, but entry {index} is {array[index]}"
+        )
+    if not array.any():
+        raise ValueError(f"{name} must have an entry above 0")
+    return array
+
+
+def labels(name: str, values: object) -> tuple[Array, Indices]:
+    """Returns the distinct labels in order, and for each entry the number of its label."""
+    array = numpy.asarray(values)
+    if array.ndim != 1 or not len(array):
+        raise ValueError(f"{name} must be a sequence of labels, not {brief(values)}")
+    try:
+        if (array != array).any():
+            raise TypeError("NaN is no label")
+        if array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < len(array):
+            present = numpy.bincount(array.astype(numpy.intp, copy=False)) > 0  # Needs no sort.
+            return numpy.flatnonzero(present), (numpy.cumsum(present) - 1)[array]
+        return numpy.unique(array, return_inverse=True)
+    except TypeError as error:
+        raise ValueError(f"{name} must be labels of one kind, with none missing: {error}") from None

@@ -29,10 +29,7 @@ def resolve(seed: int | None) -> int:
     """Checks a user's seed. None draws one from ``numpy.random``."""
     if seed is None:
         return int(numpy.random.randint(2**63, dtype=numpy.int64))
-    number = _checks.whole("seed", seed, minimum=0)
-    if number >= 2**64:
-        raise ValueError(f"seed must be below 2**64, not {seed!r}")
-    return number
+    return _checks.whole("seed", seed, 0, 2**64 - 1)
 
 
 @functools.cache
@@ -44,6 +41,11 @@ def launcher_rank() -> int:
 
 def _digest(purpose: str, numbers: tuple[int, ...]) -> bytes:
     return hashlib.sha256((purpose + " %d" * len(numbers) % numbers).encode()).digest()
+
+
+def number(purpose: str, *numbers: int) -> int:
+    """64 random bits."""
+    return int.from_bytes(_digest(purpose, numbers)[:8], "little")
 
 
 def bits(purpose: str, *numbers: int) -> numpy.random.PCG64:

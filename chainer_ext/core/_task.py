@@ -26,6 +26,10 @@ class Span(NamedTuple):
     key: EpochKey
     position: int
     indices: Indices
+    #: The plan that it was cut from. It stays in the trainer's process.
+    plan: Any = None
+    #: For each example, a row of the indices to try in its place if it fails.
+    spares: Indices | None = None
 
 
 class Task(NamedTuple):
@@ -42,25 +46,52 @@ class Task(NamedTuple):
 
     def encode(self) -> bytes:
         """Equal bytes mean an equal batch. Marshal's version 2 ignores object identity."""
-        spans = [(*key, position, indices.tobytes()) for key, position, indices in self.spans]
+        spans = [
+            (*key, position, indices.tobytes(), None if spares is None else spares.tobytes())
+            for key, position, indices, _, spares in self.spans
+        ]
         return marshal.dumps((spans, *self[1:]), 2)
 
     @classmethod
     def decode(cls, data: bytes) -> Task:
         parts, *rest = marshal.loads(data)
-        spans = [Span(EpochKey(*key), at, numpy.frombuffer(i, numpy.intp)) for *key, at, i in parts]
+        spans = []
+        for *key, position, packed, spares in parts:
+            indices = numpy.frombuffer(packed, numpy.intp)
+            if spares is not None:
+                spares = numpy.frombuffer(spares, numpy.intp).reshape(len(indices), -1)
+            spans.append(Span(EpochKey(*key), position, indices, None, spares))
         return cls(spans, *rest)
 
     def __str__(self) -> str:
-        indices = self.indices
-        more = f" and {len(indices) - 256} more" if len(indices) > 256 else ""
-        return f"indices {indices[:256].tolist()}{more}"
+        return describe(self.indices)
+
+
+def describe(indices: Indices) -> str:
+    more = f" and {len(indices) - 256} more" if len(indices) > 256 else ""
+    return f"indices {indices[:256].tolist()}{more}"
 
 
 class Failure(NamedTuple):
     """The result of a task that raised."""
 
     error: BaseException
+
+
+class BadExample(NamedTuple):
+    """An example that raised, and that ``on_error`` let pass."""
+
+    key: EpochKey
+    position: int
+    dataset_index: int
+    failure: Failure
+
+
+class Salvaged(NamedTuple):
+    """The result of a task that met bad examples."""
+
+    batch: Any
+    bad_examples: list[BadExample]
 
 
 class ResultWriter(Protocol):

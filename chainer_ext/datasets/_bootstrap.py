@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.core import Example, Indices, checks, current_rank, seeding
+from chainer_ext.core import Example, Indices, checks, seeding
 from chainer_ext.datasets._batched import BatchedDataset
 from chainer_ext.datasets._epoch import EpochDataset
 from chainer_ext.datasets._split import Split
@@ -94,7 +94,7 @@ class BootstrapDataset(EpochDataset):
         return self._split[self.indices(index)]
 
     def prepare_epoch(self, epoch: int) -> Indices:
-        return self._split.training_rows(seeding.bits("rows", self.seed, current_rank(), epoch))
+        return self._split.training_rows(seeding.bits("rows", self.seed, self._rank, epoch))
 
     def _prepare(self, epoch: int) -> Indices:
         if type(self).prepare_epoch is BootstrapDataset.prepare_epoch:

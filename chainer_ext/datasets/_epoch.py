@@ -40,10 +40,13 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     _EPOCHS_KEPT = 2  # Prefetching goes back and forth over an epoch's end.
 
+    #: Set by a sharded iterator, under which all ranks draw as rank 0 does.
+    _is_sharded = False
+
     def __init__(self, elapsed_epochs: int = 0, seed: int | None = None) -> None:
         self._first_epoch = self._own_epoch = checks.whole("elapsed_epochs", elapsed_epochs, 0)
         self.seed = seeding.resolve(seed)
-        self._prepared: dict[tuple[int, int], Any] = {}
+        self._prepared: dict[tuple[int, int, int], Any] = {}
         #: Grows with each change that a worker's copy of this dataset would miss.
         self._revision = 0
 
@@ -60,7 +63,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     def rng(self, index: int) -> numpy.random.Generator:
         """A new generator fixed by the seed, the epoch, `index` and the MPI rank."""
         index = checks.position(index, len(self)) if index < 0 else index
-        bits = seeding.bits("example", self.seed, current_rank(), self.elapsed_epochs, index)
+        bits = seeding.bits("example", self.seed, self._rank, self.elapsed_epochs, index)
         return numpy.random.Generator(bits)
 
     def prepare_epoch(self, epoch: int) -> Any:
@@ -73,7 +76,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     @property
     def epoch_state(self) -> Any:
         """What `prepare_epoch` returned for the epoch of the example being loaded."""
-        key = self.seed, self.elapsed_epochs
+        key = self._rank, self.seed, self.elapsed_epochs
         with suppress(KeyError):
             return self._prepared[key]
         with _preparing_lock:
@@ -83,7 +86,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
                 return self._prepared[key]
             for old in list(self._prepared)[::-1][self._EPOCHS_KEPT - 1 :]:
                 self._prepared.pop(old, None)
-            state = self._prepared[key] = self._prepare(key[1])
+            state = self._prepared[key] = self._prepare(key[2])
             return state
 
     def _prepare(self, epoch: int) -> Any:
@@ -122,6 +125,10 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prepared": {}}
+
+    @property
+    def _rank(self) -> int:
+        return 0 if self._is_sharded else current_rank()
 
     @property
     def _changes_each_epoch(self) -> bool:

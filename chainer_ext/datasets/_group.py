@@ -52,6 +52,10 @@ class EpochGroup:
         for member in self.prepares:
             call_user_code(scope, getattr, member, "epoch_state")
 
+    def shard(self) -> None:
+        for member in self.members:
+            member._is_sharded = True
+
     def overlaps(self, other: EpochGroup) -> bool:
         return any(mine is theirs for mine in self.members for theirs in other.members)
 

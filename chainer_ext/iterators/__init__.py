@@ -4,7 +4,12 @@ from chainer_ext.iterators._factory import make_iterators
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
 from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
-from chainer_ext.ordering import BucketOrderSampler, BufferShuffleOrderSampler
+from chainer_ext.ordering import (
+    BucketOrderSampler,
+    BufferShuffleOrderSampler,
+    LengthBatchSampler,
+    WeightedOrderSampler,
+)
 
 SerialIterator = ToggleableShufflingSerialIterator
 MultiprocessIterator = ToggleableShufflingMultiprocessIterator
@@ -13,11 +18,13 @@ MultithreadIterator = ToggleableShufflingMultithreadIterator
 __all__ = [
     "BucketOrderSampler",
     "BufferShuffleOrderSampler",
+    "LengthBatchSampler",
     "MultiprocessIterator",
     "MultithreadIterator",
     "SerialIterator",
     "ToggleableShufflingMultiprocessIterator",
     "ToggleableShufflingMultithreadIterator",
     "ToggleableShufflingSerialIterator",
+    "WeightedOrderSampler",
     "make_iterators",
 ]

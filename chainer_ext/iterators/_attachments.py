@@ -1,8 +1,9 @@
-"""What is saved beside the cursor: the state of the sampler and of epoch-counted datasets."""
+"""Resuming: the state of the sampler and of epoch-counted datasets, and the cursor that fits it."""
 
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy
 from chainer.serializers import npz
 
 from chainer_ext import snapshots
-from chainer_ext.core import Serializer
+from chainer_ext.core import Serializer, T
 from chainer_ext.datasets import EpochGroup
+from chainer_ext.ordering import Cursor, Planner
 
 
 class Attachments:
@@ -30,9 +32,7 @@ class Attachments:
         if self.sampler is not None:
             self.sampler.serialize(serializer["sampler"])
 
-    def load(
-        self, serializer: Serializer, saved: snapshots.Snapshot, check: Callable[[], None]
-    ) -> None:
+    def load(self, serializer: Serializer, saved: snapshots.Snapshot, check: Callable[[], T]) -> T:
         """Changes nothing if a value is damaged, or if `check` raises on the loaded state."""
         datasets = self.datasets
         if not saved.sampler_saved:
@@ -46,7 +46,7 @@ class Attachments:
             # The hooks are replayed before the check, as they can change the dataset's length.
             self.datasets.resume(serializer, saved.cursor.key.epoch)
             datasets.catch_up(saved.cursor.key.epoch)
-            check()
+            return check()
         except BaseException as error:
             for member, values in zip(datasets.members, attributes):
                 member.__dict__ = values
@@ -54,6 +54,36 @@ class Attachments:
             if isinstance(error, KeyError):
                 raise snapshots.damaged(f"{error.args[0]}") from error
             raise
+
+
+def fit(
+    saved: snapshots.Snapshot, planner: Planner, size: int, on_resize: str
+) -> tuple[Cursor, float]:
+    """The cursor and ``previous_epoch_detail`` for `planner` to go on with."""
+    cursor, previous = saved[:2]
+    plan = cursor.plan
+    if previous is None:  # Early versions of Chainer did not save it.
+        detail, step = cursor.epoch_detail, planner.batch_size / max(plan.size, 1)
+        previous = max(detail - step, 0.0) if detail else -1.0
+    if plan.dataset_size != size:
+        sizes = (
+            f"the snapshot is of a dataset of {plan.dataset_size} examples, but this one has {size}"
+        )
+        if on_resize == "raise":
+            raise ValueError(f'{sizes}. With on_resize="restart_epoch", the epoch starts afresh')
+        warnings.warn(f"{sizes}: epoch {cursor.epoch} starts afresh", RuntimeWarning, stacklevel=1)
+        cursor = planner.start(cursor._replace(key=cursor.restarted_key), size)
+        return cursor, min(previous, float(cursor.epoch))
+    if not planner.batch_size and plan.cuts is None:
+        if cursor.current_position:
+            raise ValueError(
+                "the snapshot was taken within an epoch that no batch_sampler had cut: resume "
+                "without batch_sampler, or from the end of an epoch"
+            )
+        return planner.start(cursor, size), previous
+    cuts = None if planner.batch_size else plan.cuts
+    stamp = planner.ordering.stamp() if cursor.shuffling else None
+    return cursor._replace(plan=plan._replace(cuts=cuts, stamp=stamp)), previous
 
 
 class _SavedGenerator:

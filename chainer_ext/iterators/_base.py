@@ -7,9 +7,10 @@ import functools
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 import chainer
+import numpy
 
 from chainer_ext import snapshots
 from chainer_ext.core import (
@@ -17,24 +18,23 @@ from chainer_ext.core import (
     Dataset,
     EpochKey,
     Failure,
+    Indices,
     Serializer,
+    Span,
+    T,
+    Task,
     checks,
     is_loading,
     new_lock,
     seeding,
 )
 from chainer_ext.datasets import EpochGroup
-from chainer_ext.iterators._attachments import Attachments
-from chainer_ext.iterators._pipeline import Pipeline
-from chainer_ext.ordering import (
-    BucketOrderSampler,
-    Cursor,
-    EpochPlan,
-    OrderSampler,
-    Planner,
-    ordering_for,
-)
-from chainer_ext.sources import Loader, warn_of_held_generator
+from chainer_ext.iterators._arguments import Plans, Shard, conflict, join_ranks
+from chainer_ext.iterators._attachments import Attachments, fit
+from chainer_ext.iterators._error_log import ErrorLog, served_indices
+from chainer_ext.iterators._pipeline import Loaded, Pipeline
+from chainer_ext.ordering import Cursor, EpochPlan, OrderSampler, ordering_for
+from chainer_ext.sources import Loader, LoadOptions, warn_of_held_generator
 
 _Method = TypeVar("_Method", bound=Callable[..., object])
 
@@ -50,44 +50,64 @@ def _locked(method: _Method) -> _Method:
     return cast(_Method, locked)
 
 
+class _reading(Generic[T]):
+    """A property that a subclass's own attribute of the same name may hide."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, owner: object, kind: type | None = None) -> T:
+        return cast(T, self) if owner is None else self._getter(owner)
+
+
 class ToggleableShuffling(Pipeline):
     """Comes before Chainer's iterator in the bases, and replaces all but its simplest getters.
 
     Attributes:
         examples_served: How many examples this object has returned.
         seconds_waited: How long that took.
+        shard: This iterator's ``(rank, size)``, or None.
     """
+
+    _served: list[Span] | Indices | None = None
 
     def _set_up(
         self,
         dataset: Dataset,
-        batch_size: int,
-        repeat: bool,
-        shuffle: bool | None,
-        order_sampler: OrderSampler | None,
+        plans: Plans,
         seed: int | None,
-        last_batch: str,
         converter: Converter | None,
+        shard: Shard | None,
+        on_error: str,
+        max_errors: int,
+        on_resize: str,
     ) -> None:
-        if shuffle and order_sampler is not None:
-            raise ValueError(
-                f"shuffle={shuffle!r} conflicts with an order_sampler: pass shuffle=None to use "
-                "the sampler now, or shuffle=False to use it once shuffling starts"
-            )
         self._lock = new_lock()
-        self._shuffle, self._repeat = shuffle, repeat
-        self._sampler = checks.callable_or_none("order_sampler", order_sampler)
-        self._planner = Planner(
-            ordering_for(order_sampler),
-            checks.whole("batch_size", batch_size),
-            repeat,
-            checks.one_of("last_batch", last_batch, ("wrap", "short", "drop")),
+        self._shuffle, self._repeat, self._sampler = (
+            plans.shuffle,
+            plans.repeat,
+            plans.order_sampler,
         )
-        self._converter = checks.callable_or_none("converter", converter)
+        planner = plans.planner()
+        self._on_resize = checks.one_of("on_resize", on_resize, ("raise", "restart_epoch"))
+        on_error = checks.one_of("on_error", on_error, ("raise", "skip", "replace"))
+        self._errors = ErrorLog(on_error, checks.whole("max_errors", max_errors, 0))
+        self._is_sharded = shard is not None
+        if self._is_sharded and on_error == "skip":
+            raise ValueError(
+                'on_error="skip" would put the ranks of shard out of step: use "replace"'
+            )
+        self._options = LoadOptions(
+            checks.callable_or_none("converter", converter),
+            0 if self._is_sharded else seeding.launcher_rank(),
+            on_error != "raise",
+        )
         self.dataset = dataset
-        if isinstance(order_sampler, BucketOrderSampler):  # Now, not epochs later at the switch.
-            order_sampler._check_size(len(dataset))
-        self._start(EpochKey(seeding.resolve(seed)), shuffle is None or bool(shuffle), False)
+        planner.ordering.check_size(len(dataset))  # Now, not epochs later at the switch.
+        rank, n_ranks, seed = join_ranks(shard, seed, dataset)
+        self.shard = (rank, n_ranks) if self._is_sharded else None
+        self._planner = planner._replace(rank=rank, n_ranks=n_ranks)
+        self._start(EpochKey(seed), plans.shuffle is None or bool(plans.shuffle), False)
         self._planner.check(self._state)
         self.examples_served = 0
         self.seconds_waited = 0.0
@@ -103,18 +123,19 @@ class ToggleableShuffling(Pipeline):
             with self._lock:
                 self._check_open()
                 before = self._current()
-                after, batch = self._serve(before)
+                after, loaded = self._serve(before)
+                if loaded.bad:
+                    after, loaded = self._serve_after(after, loaded)
                 # A batch that failed is passed over, as in Chainer. One cut short by Ctrl-C is not.
-                self._previous_epoch_detail, self._state = before.epoch_detail, after
-                if after.is_new_epoch:
-                    self._epoch_datasets.catch_up(after.key.epoch)
+                self._move(before, after, loaded)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError("StopIteration was raised by a sampler or a hook") from error
+        batch = loaded.batch
         if type(batch) is Failure:
             try:
                 raise batch.error
             finally:
-                del batch  # Or a cycle through the traceback would keep the workers alive.
+                del batch, loaded  # Or a cycle through the traceback would keep the workers alive.
         self.examples_served += len(batch)
         self.seconds_waited += time.perf_counter() - began
         return batch
@@ -122,12 +143,31 @@ class ToggleableShuffling(Pipeline):
     def next(self) -> Any:
         return self.__next__()
 
+    def _move(self, before: Cursor, after: Cursor, loaded: Loaded) -> None:
+        self._previous_epoch_detail, self._state = before.epoch_detail, after
+        if loaded.spans:
+            self._served = served_indices(loaded.spans, loaded.bad) if loaded.bad else loaded.spans
+        if after.is_new_epoch:
+            self._epoch_datasets.catch_up(after.key.epoch)
+
     def _current(self) -> Cursor:
-        """The cursor, once it has followed the dataset's length."""
-        if (size := len(self._loader.dataset)) != self._state.plan.dataset_size:
+        """The cursor, once it has followed the dataset's length and the sampler's settings."""
+        cursor, size = self._state, len(self._loader.dataset)
+        is_stale = not cursor.current_position and self._planner.is_stale(cursor)
+        if is_stale or size != cursor.plan.dataset_size:
             self._drop_guesses()
-            self._state = self._planner.resize(self._state, size)
+            self._state = self._planner.resize(cursor, size)
         return self._state
+
+    @_locked
+    def skip(self, n: int) -> None:
+        """Moves on as `n` calls of ``next()`` would if no example failed, and loads nothing."""
+        if checks.whole("n", n, minimum=0):
+            self._drop_guesses()
+            planner, cursor = self._planner, self._current()
+            before = planner.skip(cursor, (int(n) - 1) * planner.n_ranks, self._end_epoch)
+            after, spans = planner.step(before, self._end_epoch)
+            self._move(before, after, Loaded(None, spans, []))
 
     @_locked
     def start_shuffle(self) -> None:
@@ -156,26 +196,27 @@ class ToggleableShuffling(Pipeline):
 
     @_locked
     def serialize(self, serializer: Serializer) -> None:
-        sampler = self._planner.ordering.sampler
-        attached = Attachments(sampler, self._epoch_datasets)
-        counts = attached.sampler is not None, len(attached.datasets.members)
-        if not is_loading(serializer):
-            snapshot = snapshots.Snapshot(self._current(), self._previous_epoch_detail, *counts)
-            snapshots.write(serializer, snapshot)
-            return attached.serialize(serializer)
-        plan = self._state.plan._replace(dataset_size=len(self.dataset))
+        attached = Attachments(self._planner.ordering.sampler, self._epoch_datasets)
+        cursor = self._state if is_loading(serializer) else self._current()
         now = snapshots.Snapshot(
-            self._state._replace(plan=plan), self._previous_epoch_detail, *counts
+            cursor._replace(plan=cursor.plan._replace(dataset_size=len(self.dataset))),
+            self._previous_epoch_detail,
+            attached.sampler is not None,
+            len(attached.datasets.members),
+            numpy.array(sorted(self._errors.failed), numpy.intp),
         )
-        if (saved := snapshots.read(serializer, now, sampler is not None)) is None:
-            return
-        self._drop_guesses()
-        cursor, previous = saved[:2]
-        attached.load(serializer, saved, lambda: snapshots.check_size(cursor, len(self.dataset)))
-        if previous is None:  # Early versions of Chainer did not save it.
-            detail, step = cursor.epoch_detail, self.batch_size / max(cursor.plan.size, 1)
-            previous = max(detail - step, 0.0) if detail else -1.0
-        self._state, self._previous_epoch_detail = cursor, previous
+        if not is_loading(serializer):
+            snapshots.write(serializer, now)
+            attached.serialize(serializer)
+        elif saved := snapshots.read(serializer, now, self._planner.ordering.sampler is not None):
+            self._drop_guesses()
+            self._state, self._previous_epoch_detail = attached.load(
+                serializer,
+                saved,
+                lambda: fit(saved, self._planner, len(self.dataset), self._on_resize),
+            )
+            self._errors = self._errors._replace(failed=frozenset(saved.failed.tolist()))
+            self._served = None
 
     def __copy__(self) -> Any:
         other = object.__new__(type(self))
@@ -197,8 +238,27 @@ class ToggleableShuffling(Pipeline):
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _lock=new_lock())
 
+    @_reading
+    def seed(self) -> int:
+        """The seed in use."""
+        return self._state.key.seed
+
+    @_reading
+    def indices(self) -> Indices | None:
+        """Those of the batch last served or skipped, or None before the first."""
+        served = self._served
+        if served is None:
+            return None
+        return (Task(served, False).indices if isinstance(served, list) else served).copy()
+
+    @_reading
+    def failed(self) -> list[int]:
+        """The indices that ``on_error`` has let pass, in ascending order."""
+        return sorted(self._errors.failed)
+
     @property
     def shuffling(self) -> bool:
+        """Where the toggle stands."""
         return self._state.shuffling
 
     @property
@@ -219,11 +279,14 @@ class ToggleableShuffling(Pipeline):
         self._planner = self._planner._replace(repeat=value)
 
     @property
-    def batch_size(self) -> int:
-        return self._planner.batch_size
+    def batch_size(self) -> int | None:
+        """It may be assigned at any time. None under a ``batch_sampler``."""
+        return self._planner.batch_size or None
 
     @batch_size.setter
     def batch_size(self, value: int) -> None:
+        if self.batch_size is None:
+            raise conflict("batch_size")
         self._planner = self._planner._replace(batch_size=checks.whole("batch_size", value))
 
     @property
@@ -233,9 +296,11 @@ class ToggleableShuffling(Pipeline):
     @dataset.setter
     def dataset(self, dataset: Dataset) -> None:
         self._check_dataset(dataset)
-        warn_of_held_generator(dataset=dataset, converter=self._converter)
+        warn_of_held_generator(dataset=dataset, converter=self._options.converter)
         self._epoch_datasets = EpochGroup(dataset)
-        self._loader = Loader(dataset, self._converter, self._epoch_datasets.changes_each_epoch)
+        if self._is_sharded:
+            self._epoch_datasets.shard()
+        self._loader = Loader(dataset, self._options, self._epoch_datasets.changes_each_epoch)
 
     def _check_dataset(self, dataset: Dataset) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
@@ -245,11 +310,13 @@ class ToggleableShuffling(Pipeline):
 
     @property
     def order_sampler(self) -> OrderSampler | None:
-        is_default = self._sampler is None and self.shuffling
+        is_default = self._sampler is None and self.shuffling and self.batch_size
         return chainer.iterators.ShuffleOrderSampler() if is_default else self._sampler
 
     @order_sampler.setter
     def order_sampler(self, sampler: OrderSampler | None) -> None:
+        if self.batch_size is None:
+            raise conflict("order_sampler")
         self._sampler = checks.callable_or_none("order_sampler", sampler)
         self._planner = self._planner._replace(ordering=ordering_for(sampler))
         # As in Chainer, having a sampler means shuffling. But ChainerMN's synchronized iterator,

@@ -11,17 +11,18 @@ from chainer_ext.iterators._base import ToggleableShuffling
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
 from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
-from chainer_ext.ordering import OrderSampler
+from chainer_ext.ordering import BatchSampler, OrderSampler
 
 
 def make_iterators(
     train: Any,
     test: Any,
-    batch_size: int,
+    batch_size: int | None = None,
     *,
     test_batch_size: int | None = None,
     shuffle: bool | None = None,
     order_sampler: OrderSampler | None = None,
+    batch_sampler: BatchSampler | None = None,
     last_batch: str = "wrap",
     n_processes: int | None = None,
     n_threads: int | None = None,
@@ -33,7 +34,10 @@ def make_iterators(
         train: A dataset, or a tuple of columns such as ``(X, y)``.
         test: Likewise, or None for no second iterator.
         test_batch_size: By default, `batch_size`.
-        shuffle, order_sampler, last_batch: For the training iterator.
+        shuffle: For the training iterator, as are the next three.
+        order_sampler: See `SerialIterator`.
+        batch_sampler: Beside it, `batch_size` serves the test iterator only.
+        last_batch: See `SerialIterator`.
         n_processes: The workers of each iterator. None or 0 gives serial iterators.
         n_threads: The threads of each iterator, in place of processes.
         options: For both iterators, such as ``seed`` and ``converter``.
@@ -49,12 +53,21 @@ def make_iterators(
         options["n_threads"] = n_threads
     if test_batch_size is not None:
         checks.whole("test_batch_size", test_batch_size)
-    ordering = {"shuffle": shuffle, "order_sampler": order_sampler, "last_batch": last_batch}
-    train_iterator = kind(_as_dataset("train", train), batch_size, **ordering, **options)
+    test_batch_size = test_batch_size or batch_size
+    if test is not None and batch_sampler is not None and test_batch_size is None:
+        raise ValueError("batch_sampler is for the training iterator alone: give test_batch_size")
+    train_iterator = kind(
+        _as_dataset("train", train),
+        None if batch_sampler is not None and test is not None else batch_size,
+        shuffle=shuffle,
+        order_sampler=order_sampler,
+        batch_sampler=batch_sampler,
+        last_batch=last_batch,
+        **options,
+    )
     if test is None:
         return train_iterator, None
-    size = test_batch_size or batch_size
-    return train_iterator, kind(_as_dataset("test", test), size, False, False, **options)
+    return train_iterator, kind(_as_dataset("test", test), test_batch_size, False, False, **options)
 
 
 def _as_dataset(name: str, data: Any) -> Any:

@@ -11,8 +11,9 @@ from chainer_ext.batching import is_gpu_array
 from chainer_ext.core import Converter, Dataset, checks
 from chainer_ext.datasets import parts_of
 from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, usable_cpus
+from chainer_ext.iterators._arguments import Plans, Shard
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import OrderSampler
+from chainer_ext.ordering import BatchSampler, OrderSampler
 
 
 class ToggleableShufflingMultiprocessIterator(
@@ -36,7 +37,7 @@ class ToggleableShufflingMultiprocessIterator(
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int,
+        batch_size: int | None = None,
         repeat: bool = True,
         shuffle: bool | None = None,
         n_processes: int | None = None,
@@ -49,6 +50,11 @@ class ToggleableShufflingMultiprocessIterator(
         seed: int | None = None,
         last_batch: str = "wrap",
         converter: Converter | None = None,
+        batch_sampler: BatchSampler | None = None,
+        shard: Shard | None = None,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        on_resize: str = "raise",
         start_method: str | None = None,
         worker_init: Callable[[int], object] | None = None,
     ) -> None:
@@ -67,7 +73,14 @@ class ToggleableShufflingMultiprocessIterator(
         self._start_method = start_method
         self._worker_init = checks.callable_or_none("worker_init", worker_init)
         self._set_up(
-            dataset, batch_size, repeat, shuffle, order_sampler, seed, last_batch, converter
+            dataset,
+            Plans(batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch),
+            seed,
+            converter,
+            shard,
+            on_error,
+            max_errors,
+            on_resize,
         )
 
     def _check_dataset(self, dataset: Dataset) -> None:

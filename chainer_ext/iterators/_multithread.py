@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import chainer
 
-from chainer_ext.core import Converter, Dataset, Failure, Task, checks
+from chainer_ext.core import Converter, Dataset, Failure, Serializer, Task, checks, is_loading
 from chainer_ext.executors import Executor, ThreadExecutor, usable_cpus
+from chainer_ext.iterators._arguments import Plans, Shard
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import Cursor, OrderSampler
+from chainer_ext.iterators._pipeline import Loaded
+from chainer_ext.ordering import BatchSampler, Cursor, OrderSampler
 
 
 class ToggleableShufflingMultithreadIterator(
@@ -34,7 +35,7 @@ class ToggleableShufflingMultithreadIterator(
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int,
+        batch_size: int | None = None,
         repeat: bool = True,
         shuffle: bool | None = None,
         n_threads: int | None = 1,
@@ -43,6 +44,11 @@ class ToggleableShufflingMultithreadIterator(
         seed: int | None = None,
         last_batch: str = "wrap",
         converter: Converter | None = None,
+        batch_sampler: BatchSampler | None = None,
+        shard: Shard | None = None,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        on_resize: str = "raise",
         n_prefetch: int = 1,
         dataset_timeout: float | None = 30.0,
     ) -> None:
@@ -54,7 +60,14 @@ class ToggleableShufflingMultithreadIterator(
         self.n_prefetch = checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH)
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
         self._set_up(
-            dataset, batch_size, repeat, shuffle, order_sampler, seed, last_batch, converter
+            dataset,
+            Plans(batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch),
+            seed,
+            converter,
+            shard,
+            on_error,
+            max_errors,
+            on_resize,
         )
 
     def _make_executor(self) -> Executor:
@@ -65,12 +78,18 @@ class ToggleableShufflingMultithreadIterator(
         has_hooks = self._epoch_datasets.changes_each_epoch or bool(self._epoch_datasets.prepares)
         return has_hooks or self._planner.ordering.runs_user_code(cursor)
 
-    def _load(self, task: Task, guesses: Iterator[Task]) -> Any:
+    def _run(self, task: Task, guesses: Iterator[Task]) -> Loaded:
         try:
             self._epoch_datasets.prepare(self._loader.scope("prepare", task.spans[0]))
         except Exception as error:
-            return Failure(error)
-        return super()._load(task, guesses)
+            return Loaded(Failure(error), task.spans, [])
+        return super()._run(task, guesses)
+
+    def serialize(self, serializer: Serializer) -> None:
+        with self._lock:
+            super().serialize(serializer)
+            if not is_loading(serializer):
+                serializer("_order", self._state.plan.indices())  # Chainer's class reads this name.
 
     def finalize(self) -> None:
         """Ends the threads. The next batch starts them again."""

@@ -6,8 +6,9 @@ import chainer
 
 from chainer_ext.core import Converter, Dataset
 from chainer_ext.executors import Executor, InlineExecutor
+from chainer_ext.iterators._arguments import Plans, Shard
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import OrderSampler
+from chainer_ext.ordering import BatchSampler, OrderSampler
 
 
 class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.SerialIterator):  # type: ignore[misc]
@@ -25,12 +26,21 @@ class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.S
             ``"short"`` serves what is left, and ``"drop"`` leaves it out.
         converter: Runs on each batch where it is loaded. The batch then holds the result in
             ``.arrays``, and has no rows.
+        batch_sampler: Chooses whole batches, in place of `batch_size`: a list of lists of indices,
+            or a callable ``(epoch, shuffle) -> batches`` such as `LengthBatchSampler`.
+        shard: ``(rank, size)``, or a ChainerMN communicator. Each step takes the next ``size``
+            batches that one process would serve, and this iterator serves the ``rank``-th.
+        on_error: If the dataset raises, ``"skip"`` leaves the example out, and ``"replace"`` serves
+            another in its place.
+        max_errors: How many examples may fail before the exception is raised all the same.
+        on_resize: ``"restart_epoch"`` loads a snapshot of a dataset of another size, and starts
+            the current epoch afresh.
     """
 
     def __init__(
         self,
         dataset: Dataset,
-        batch_size: int,
+        batch_size: int | None = None,
         repeat: bool = True,
         shuffle: bool | None = None,
         order_sampler: OrderSampler | None = None,
@@ -38,9 +48,21 @@ class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.S
         seed: int | None = None,
         last_batch: str = "wrap",
         converter: Converter | None = None,
+        batch_sampler: BatchSampler | None = None,
+        shard: Shard | None = None,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        on_resize: str = "raise",
     ) -> None:
         self._set_up(
-            dataset, batch_size, repeat, shuffle, order_sampler, seed, last_batch, converter
+            dataset,
+            Plans(batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch),
+            seed,
+            converter,
+            shard,
+            on_error,
+            max_errors,
+            on_resize,
         )
 
     def _make_executor(self) -> Executor:

@@ -8,8 +8,10 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Indices, Scope, call_user_code, checks, current_rank, seeding
+from chainer_ext.core import Indices, Scope, T, call_user_code, checks, current_rank, seeding
 from chainer_ext.ordering._cursor import Cursor, EpochPlan
+from chainer_ext.ordering._samplers import SizedSampler
+from chainer_ext.ordering._weighted import WeightedOrderSampler
 
 OrderSampler = Callable[[Indices, int], ArrayLike]
 
@@ -23,6 +25,15 @@ class Ordering:
     def runs_user_code(self, cursor: Cursor) -> bool:
         """Whether `plan` would, so that it must not be called ahead of time."""
         return False
+
+    def check_size(self, dataset_size: int) -> None:
+        """Refuses a sampler that is made for another dataset."""
+        if isinstance(self.sampler, SizedSampler):
+            self.sampler._check_size(dataset_size)
+
+    def stamp(self) -> int | None:
+        """Differs from a plan's if the sampler's settings have changed since."""
+        return None
 
     def plan(self, cursor: Cursor, position: int) -> EpochPlan:
         """The epoch of ``cursor.key``. The one before was ``cursor.plan``, left at `position`."""
@@ -52,13 +63,17 @@ class SampledOrder(Ordering):
         last = cursor.plan
         if not cursor.shuffling:
             return EpochPlan(last.dataset_size)
+        self.check_size(last.dataset_size)
         order = _ask(cursor, self.sampler, last.indices().copy(), position)
         if last.sampled and len(order) != last.size:
             raise ValueError(
                 f"order_sampler returned {len(order)} indices after {last.size}: "
                 "the size of an order must not change"
             )
-        return EpochPlan(last.dataset_size, order, True)
+        return EpochPlan(last.dataset_size, order, True, None, self.stamp())
+
+    def stamp(self) -> int | None:
+        return self.sampler._stamp() if isinstance(self.sampler, WeightedOrderSampler) else None
 
     def _shuffle(self, cursor: Cursor, rest: Indices) -> Indices:
         if reorder := getattr(self.sampler, "reorder", None):
@@ -90,9 +105,13 @@ def permute(cursor: Cursor, values: int | Indices) -> Indices:
     return numpy.asarray(generator.permutation(values), numpy.intp)
 
 
-def _ask(cursor: Cursor, function: Callable[..., ArrayLike], *arguments: object) -> Indices:
+def call_sampler(cursor: Cursor, function: Callable[..., T], *arguments: object) -> T:
     scope = Scope("sampler", cursor.key, cursor.key.epoch, current_rank())
-    order = numpy.asarray(call_user_code(scope, function, *arguments))
+    return call_user_code(scope, function, *arguments)
+
+
+def _ask(cursor: Cursor, function: Callable[..., ArrayLike], *arguments: object) -> Indices:
+    order = numpy.asarray(call_sampler(cursor, function, *arguments))
     if order.ndim != 1 or (order.size and order.dtype.kind not in "iu"):
         raise TypeError(
             f"order_sampler must return a sequence of integers, not {checks.brief(order)}"
@@ -101,4 +120,6 @@ def _ask(cursor: Cursor, function: Callable[..., ArrayLike], *arguments: object)
     for index in (order.min(), order.max()) if order.size else ():
         if not -size <= int(index) < size:
             raise IndexError(f"order_sampler returned index {index} for {size} examples")
-    return order.astype(numpy.intp) % max(size, 1)
+    order = order.astype(numpy.intp)
+    order[order < 0] += size
+    return order

@@ -22,26 +22,68 @@ def _stop(spans: list[Span], complete: bool, key: EpochKey) -> int:
     raise _Unforeseeable(spans if complete else [])
 
 
+def _next_cut(plan: EpochPlan, position: int) -> int:
+    assert plan.cuts is not None
+    return int(plan.cuts[plan.cuts.searchsorted(position, "right")]) if plan.size else 0
+
+
 class Planner(NamedTuple):
     ordering: Ordering
+    #: 0 if the ordering cuts the batches.
     batch_size: int
     repeat: bool
     last_batch: str
+    #: A step takes the next `n_ranks` batches, and this rank serves the `rank`-th.
+    rank: int = 0
+    n_ranks: int = 1
 
     def start(self, cursor: Cursor, dataset_size: int) -> Cursor:
         """Position 0 of a newly planned epoch, with the counters and the key of `cursor`."""
         return self._planned(cursor._replace(current_position=0, plan=EpochPlan(dataset_size)), 0)
 
     def step(self, cursor: Cursor, on_end: EpochEnd | None = None) -> tuple[Cursor, list[Span]]:
-        """The cursor after the next batch, and that batch. No spans means the end."""
+        """The cursor after the next step, and this rank's batch. No spans means the end."""
+        if self.n_ranks == 1 or (cursor.epoch and not self.repeat):
+            return self._batch(cursor, on_end)
+        after = self.skip(cursor, self.rank, on_end)
+        after, spans = self._batch(after, on_end)
+        after = self.skip(after, self.n_ranks - self.rank - 1, on_end, spans)
+        return after._replace(is_new_epoch=after.epoch > cursor.epoch), spans
+
+    def skip(
+        self, cursor: Cursor, count: int, on_end: EpochEnd | None, taken: list[Span] | None = None
+    ) -> Cursor:
+        """Passes over `count` batches. `on_end` is told of the batch already `taken`, if any."""
+        pass_on = on_end and (lambda _, __, key: on_end(taken or [], bool(taken), key))
+        while count and (self.repeat or not cursor.epoch):
+            start, plan = cursor.current_position, cursor.plan
+            if plan.cuts is None:
+                inside = min(count, (plan.size - start - self._least) // self.batch_size)
+                stop = start + inside * self.batch_size
+            else:
+                first = int(plan.cuts.searchsorted(start, "right"))
+                inside = min(count, len(plan.cuts) - first - 1)
+                stop = int(plan.cuts[first + inside - 1]) if inside > 0 else start
+            if inside > 0:  # So many do not end the epoch.
+                cursor = Cursor(stop, cursor.epoch, False, *cursor[3:])
+            else:
+                cursor = self._batch(cursor, pass_on)[0]
+            count -= max(inside, 1)
+        return cursor
+
+    @property
+    def _least(self) -> int:
+        """The fewest examples that make a batch."""
+        return self.batch_size if self.last_batch == "drop" else 1
+
+    def _batch(self, cursor: Cursor, on_end: EpochEnd | None) -> tuple[Cursor, list[Span]]:
         start, epoch, _, plan, key, shuffling, follows = cursor
         if epoch and not self.repeat:
             return cursor, []
-        missing = self.batch_size
-        least = missing if self.last_batch == "drop" else 1  # The fewest that make a batch.
+        missing, least = self.batch_size or _next_cut(plan, start) - start, self._least
         if (stop := start + missing) + least <= plan.size and missing <= checks.MAX_BATCH:
             after = Cursor(stop, epoch, False, plan, key, shuffling, follows)
-            return after, [Span(key, start, plan.indices(start, stop))]
+            return after, [Span(key, start, plan.indices(start, stop), plan)]
 
         spans = []
         while True:
@@ -97,6 +139,11 @@ class Planner(NamedTuple):
         if cursor.current_position == 0:
             return self._planned(cursor, 0)
         return cursor._replace(plan=self.ordering.replan(cursor))
+
+    def is_stale(self, cursor: Cursor) -> bool:
+        """Whether the sampler has changed before anything of its epoch was served."""
+        stamp = cursor.plan.stamp
+        return not cursor.current_position and stamp not in (None, self.ordering.stamp())
 
     def resize(self, cursor: Cursor, dataset_size: int) -> Cursor:
         """Follows a dataset whose length has changed."""

@@ -9,6 +9,16 @@ from numpy.typing import ArrayLike
 from chainer_ext.core import Indices, checks
 
 
+class SizedSampler:
+    """A sampler that holds a value for each example."""
+
+    _VALUES = "lengths"
+
+    def _check_size(self, size: int) -> None:
+        if (count := len(getattr(self, self._VALUES))) != size:
+            raise ValueError(f"{self._VALUES} has {count} entries for {size} examples")
+
+
 class BufferShuffleOrderSampler(chainer.iterators.OrderSampler):  # type: ignore[misc]
     """The order in which examples leave a shuffle buffer that is filled in index order.
 
@@ -38,7 +48,7 @@ class BufferShuffleOrderSampler(chainer.iterators.OrderSampler):  # type: ignore
         return order
 
 
-class BucketOrderSampler(chainer.iterators.OrderSampler):  # type: ignore[misc]
+class BucketOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # type: ignore[misc]
     """Shuffles, but keeps examples of like length in one batch, to cut padding.
 
     Args:
@@ -50,7 +60,7 @@ class BucketOrderSampler(chainer.iterators.OrderSampler):  # type: ignore[misc]
     def __init__(self, lengths: ArrayLike, batch_size: int, *, pool_batches: int = 100) -> None:
         self.lengths = numpy.asarray(lengths)
         if self.lengths.ndim != 1 or self.lengths.dtype.kind not in "iuf":
-            raise TypeError(f"lengths must be a sequence of numbers, not {self.lengths!r}")
+            raise TypeError(f"lengths must be a sequence of numbers, not {checks.brief(lengths)}")
         self.batch_size = checks.whole("batch_size", batch_size)
         self.pool_batches = checks.whole("pool_batches", pool_batches)
 
@@ -64,10 +74,6 @@ class BucketOrderSampler(chainer.iterators.OrderSampler):  # type: ignore[misc]
     def reorder(self, indices: Indices) -> Indices:
         """Orders the rest of an epoch, when shuffling starts in the middle of one."""
         return self._arrange(indices, 0)
-
-    def _check_size(self, size: int) -> None:
-        if size != len(self.lengths):
-            raise ValueError(f"lengths has {len(self.lengths)} entries for {size} examples")
 
     def _arrange(self, indices: Indices, head: int) -> Indices:
         order: Indices = numpy.random.permutation(indices)

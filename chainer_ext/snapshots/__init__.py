@@ -1,3 +1,3 @@
 """Each stored format, key by key. docs/snapshots.md describes them."""
 
-from chainer_ext.snapshots._iterator import Snapshot, check_size, damaged, read, write
+from chainer_ext.snapshots._iterator import Snapshot, damaged, read, write

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from chainer_ext.core import Array, EpochKey, Serializer
+from chainer_ext.core import Array, EpochKey, Indices, Serializer
 from chainer_ext.ordering import Cursor, EpochPlan
 
-FORMAT = 1
+FORMAT = 2
 _PREFIX = "chainer_ext_"
+_NONE = numpy.empty(0, numpy.intp)
 
 
 class Snapshot(NamedTuple):
@@ -21,6 +22,7 @@ class Snapshot(NamedTuple):
     #: Whether the state of a sampler lies beside these keys, and that of how many datasets.
     sampler_saved: bool = False
     datasets_saved: int = 0
+    failed: Indices = _NONE
 
 
 def _entries(snapshot: Snapshot) -> dict[str, object]:
@@ -42,6 +44,8 @@ def _entries(snapshot: Snapshot) -> dict[str, object]:
         "chainer_ext_attempt": cursor.key.restarts,
         "chainer_ext_pinned": cursor.follows,
         "chainer_ext_sampled": cursor.plan.sampled,
+        "chainer_ext_cuts": _NONE if cursor.plan.cuts is None else cursor.plan.cuts,
+        "chainer_ext_failed": snapshot.failed,
     }
 
 
@@ -51,7 +55,7 @@ def write(serializer: Serializer, snapshot: Snapshot) -> None:
 
 
 def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapshot | None:
-    """What was saved, or None if a lenient load finds nothing. `check_size` must follow."""
+    """What was saved, or None if a lenient load finds nothing. It may be of another dataset."""
     found: dict[str, object] = {}
     passed_over = {}
     for key, value in {**_entries(current), "_order": None}.items():
@@ -63,19 +67,22 @@ def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapsh
     if not found and passed_over:
         return None
     is_ours = any(key.startswith(_PREFIX) for key in found)
-    if "_order" in found or not (is_ours or getattr(serializer, "strict", True)):
+    if not getattr(serializer, "strict", True) and ("_order" in found or not is_ours):
         passed_over.pop("order", None)  # Chainer saves none for an unshuffled epoch.
     if "order" in passed_over:  # What describes the order goes with it.
-        for key in ("chainer_ext_epoch_size", "chainer_ext_sampled"):
+        for key in ("chainer_ext_epoch_size", "chainer_ext_sampled", "chainer_ext_cuts"):
             found[key] = _entries(current)[key]
     saved = {
         key.removeprefix(_PREFIX): numpy.asarray(value)
         for key, value in {**passed_over, **found}.items()
     }
-    if is_ours and (version := _number(saved, "format")) != FORMAT:
+    version = _number(saved, "format", least=1) if is_ours else None
+    if version == 1:
+        saved.update(cuts=_NONE, failed=_NONE)  # All that format 2 added.
+    elif is_ours and version != FORMAT:
         raise ValueError(
-            f"the iterator's snapshot has format {version}, but this chainer_ext reads format "
-            f"{FORMAT}: upgrade chainer_ext"
+            f"the iterator's snapshot has format {version}, but this chainer_ext reads formats "
+            f"up to {FORMAT}: upgrade chainer_ext"
         )
     previous = None
     if "previous_epoch_detail" in saved:
@@ -84,7 +91,7 @@ def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapsh
         snapshot = Snapshot(_read_chainers(saved, current.cursor, has_sampler), previous)
     else:
         attached = _flag(saved, "sampler_saved"), _number(saved, "datasets_saved")
-        snapshot = Snapshot(_read_ours(saved), previous, *attached)
+        snapshot = Snapshot(_read_ours(saved), previous, *attached, _indices(saved, "failed"))
     _check_order(snapshot.cursor, has_sampler)
     return snapshot
 
@@ -96,7 +103,14 @@ def _read_ours(saved: dict[str, Array]) -> Cursor:
     if plan.size != _number(saved, "epoch_size"):
         raise damaged(f"order has {plan.size} indices, not {saved['epoch_size']}")
     shuffling = _flag(saved, "shuffling")
-    if not shuffling and _in_order(plan):
+    if len(cuts := _indices(saved, "cuts")):
+        position = _number(saved, "current_position")
+        if cuts[-1] != plan.size or numpy.diff(cuts, prepend=0).min() < 1:
+            raise damaged("cuts do not divide the order")
+        if position and position not in cuts:
+            raise damaged(f"current_position is {position}, which lies within a batch")
+        plan = plan._replace(cuts=cuts)
+    elif not shuffling and _in_order(plan):
         plan = plan._replace(order=None)
     key = EpochKey(_number(saved, "seed"), _number(saved, "passes"), _number(saved, "attempt"))
     return Cursor(*_position(saved), plan, key, shuffling, _flag(saved, "pinned"))
@@ -123,23 +137,21 @@ def _position(saved: dict[str, Array]) -> tuple[int, int, bool]:
     return _number(saved, "current_position"), _number(saved, "epoch"), is_new_epoch
 
 
-def _order(saved: dict[str, Array]) -> Array | None:
-    order = saved.get("order", saved.get("_order"))
-    if order is not None and (order.ndim != 1 or order.dtype.kind not in "iu"):
-        raise damaged(f"order has shape {order.shape} and dtype {order.dtype}")
-    return None if order is None else order.astype(numpy.intp)
+def _order(saved: dict[str, Array]) -> Indices | None:
+    return next((_indices(saved, key) for key in ("order", "_order") if key in saved), None)
+
+
+def _indices(saved: dict[str, Array], key: str) -> Indices:
+    if key not in saved:
+        raise damaged(f"{key} is missing")
+    array = saved[key]
+    if array.ndim != 1 or array.dtype.kind not in "iu":
+        raise damaged(f"{key} has shape {array.shape} and dtype {array.dtype}")
+    return array.astype(numpy.intp)
 
 
 def _in_order(plan: EpochPlan) -> bool:
     return numpy.array_equal(plan.indices(), numpy.arange(plan.dataset_size))
-
-
-def check_size(cursor: Cursor, size: int) -> None:
-    if cursor.plan.dataset_size != size:
-        raise ValueError(
-            f"the snapshot is of a dataset of {cursor.plan.dataset_size} examples, "
-            f"but this one has {size}"
-        )
 
 
 def _check_order(cursor: Cursor, has_sampler: bool) -> None:
@@ -154,7 +166,11 @@ def _check_order(cursor: Cursor, has_sampler: bool) -> None:
     if cursor.order.min() < 0 or cursor.order.max() >= size:
         raise damaged(f"order has indices outside a dataset of {size} examples")
     # Without a sampler an order is a permutation, of fewer examples if the dataset has grown.
-    if not has_sampler and numpy.any(numpy.bincount(cursor.order) != 1):
+    if (
+        not has_sampler
+        and cursor.plan.cuts is None
+        and numpy.any(numpy.bincount(cursor.order) != 1)
+    ):
         raise damaged("order repeats or omits examples, and this iterator has no order_sampler")
 
 

@@ -1,4 +1,4 @@
 """How a dataset is read: by columns, by ``__getitems__``, or one example at a time."""
 
 from chainer_ext.sources._held_generators import warn_of_held_generator
-from chainer_ext.sources._loader import Loader
+from chainer_ext.sources._loader import Loader, LoadOptions

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
 
 import chainer
 import numpy
@@ -18,20 +20,29 @@ from chainer_ext.batching import (
     to_batch,
 )
 from chainer_ext.core import (
+    BadExample,
     Converter,
     Dataset,
     Example,
     ResultWriter,
+    Salvaged,
     Scope,
     Span,
     Task,
     call_user_code,
-    seeding,
 )
 from chainer_ext.sources._columns import select
 from chainer_ext.sources._refills import RefillGuard
 from chainer_ext.sources._shared import SplitTask, WholeTask
-from chainer_ext.sources._sources import is_stored, raise_with_note, source_for
+from chainer_ext.sources._sources import TolerantSource, is_stored, raise_with_note, source_for
+
+
+class LoadOptions(NamedTuple):
+    converter: Converter | None
+    #: The rank that keys the random streams.
+    rank: int
+    #: Whether an example that raises is left out or replaced.
+    tolerates_errors: bool
 
 
 class Loader:
@@ -41,43 +52,48 @@ class Loader:
         changes: Whether the dataset may rewrite the memory of examples that it has returned.
     """
 
-    def __init__(self, dataset: Dataset, converter: Converter | None, changes: bool) -> None:
-        self.dataset = dataset
-        self.converter = converter
+    def __init__(self, dataset: Dataset, options: LoadOptions, changes: bool) -> None:
+        self.dataset, self._options, self._changes = dataset, options, changes
+        self.converter = converter = options.converter
         self.source = source_for(dataset)
+        if options.tolerates_errors:
+            self.source = TolerantSource(self.source)
+        self.guard = RefillGuard(changes or None, {})
         self._only_stacks = converter in (concat_examples, chainer.dataset.concat_examples)
         self._arguments = (None,) if converter is not None and _takes_device(converter) else ()
-        self._changes = changes
-        self.guard = RefillGuard(changes or None, {})
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Loader, (self.dataset, self.converter, self._changes)
+        return Loader, (self.dataset, self._options, self._changes)
 
-    def load(self, task: Task) -> list[Example] | ConvertedBatch:
+    def load(self, task: Task) -> object:
         """The batch, read in this thread."""
         indices = task.indices
-        batch: list[Example] = []
-        if selection := select(self.dataset, indices):
-            if task.convert and self._only_stacks:
-                return ConvertedBatch(selection.layout.join(selection.stack()), len(indices))
-            batch = selection.batch()
-        elif is_stored(self.dataset):
-            batch = [self.dataset[index] for index in indices.tolist()]
-        else:
+        batch: list[Example] | None = None
+        bad: list[BadExample] = []
+        try:
+            if selection := select(self.dataset, indices):
+                if task.convert and self._only_stacks:
+                    return ConvertedBatch(selection.layout.join(selection.stack()), len(indices))
+                batch = selection.batch()
+            elif is_stored(self.dataset):
+                batch = [self.dataset[index] for index in indices.tolist()]
+        except Exception:
+            if not self._options.tolerates_errors:
+                raise
+        if batch is None:
+            batch = []
             for span in task.spans:
                 if batch and not self.source.is_divisible:  # The next call may reuse their memory.
                     batch = detach(batch)
-                scope, examples = self._examples(span)
+                scope, examples = self._examples(span, bad)
                 batch += call_user_code(scope, self.guard.collect, examples, scope)
-        return self.convert(batch, task) if task.convert else batch
+        return self.finish(batch, task, bad)
 
-    def write(self, task: Task, writer: ResultWriter) -> Stacked | ConvertedBatch:
+    def write(self, task: Task, writer: ResultWriter) -> object:
         """The batch, read in a worker process, in a form that `rebuild` takes."""
         indices = task.indices
-        if selection := select(
-            self.dataset, indices
-        ):  # Gathered, so no converter sees the dataset.
-            return self._convert_stacked((selection.layout, selection.stack()), task)
+        stacked: Stacked | None = None
+        bad: list[BadExample] = []
 
         def freeze(example: Example, row: int) -> Example:
             try:
@@ -88,48 +104,66 @@ class Loader:
                     f"cannot be sent from a worker: {error}"
                 ) from error
 
-        # Stack in shared memory only what will be sent as it is.
-        is_final = self._only_stacks or not task.convert
-        stacker = Stacker(len(indices), writer.empty if is_final else numpy.empty, freeze)
-        for scope, examples in map(self._examples, task.spans):
-            call_user_code(scope, stacker.extend, examples)
-        return self._convert_stacked(stacker.result(), task)
-
-    def _convert_stacked(self, stacked: Stacked, task: Task) -> Stacked | ConvertedBatch:
+        try:
+            if selection := select(self.dataset, indices):  # So no converter sees the dataset.
+                stacked = selection.layout, selection.stack()
+        except Exception:
+            if not self._options.tolerates_errors:
+                raise
+        if stacked is None:
+            # Stack in shared memory only what will be sent as it is.
+            is_final = self._only_stacks or not task.convert
+            stacker = Stacker(len(indices), writer.empty if is_final else numpy.empty, freeze)
+            for span in task.spans:
+                scope, examples = self._examples(span, bad)
+                call_user_code(scope, stacker.extend, examples)
+            stacked = stacker.result()
         if not task.convert:
-            return stacked
+            return _salvaged(stacked, bad)
         if self._only_stacks and isinstance(stacked, tuple):
-            return ConvertedBatch(join_columns(*stacked), len(stacked[1][0]))
-        return self.convert(to_batch(stacked), task)
+            return _salvaged(ConvertedBatch(join_columns(*stacked), len(stacked[1][0])), bad)
+        return self.finish(to_batch(stacked), task, bad)
 
-    def rebuild(self, result: Stacked | ConvertedBatch) -> list[Example] | ConvertedBatch:
+    def rebuild(self, result: Stacked | ConvertedBatch | Salvaged) -> object:
+        if isinstance(result, Salvaged):
+            return result._replace(batch=self.rebuild(result.batch))
         return result if isinstance(result, ConvertedBatch) else to_batch(result)
 
     def share(self, task: Task) -> SplitTask | WholeTask:
         """The task, for threads."""
-        splits = self.source.is_divisible and not select(self.dataset, task.indices)
-        return SplitTask(self, task) if splits else WholeTask(self, task)
+        with suppress(Exception):  # The threads will meet it again.
+            if not self.source.is_divisible or select(self.dataset, task.indices):
+                return WholeTask(self, task)
+        return SplitTask(self, task)
 
-    def _examples(self, span: Span) -> tuple[Scope, Iterator[Example]]:
+    def _examples(self, span: Span, bad: list[BadExample]) -> tuple[Scope, Iterator[Example]]:
         scope = self.scope("examples", span)
         # The indices are NumPy's integers, as Chainer passes them.
-        return scope, self.source.examples(span, enumerate(span.indices.flat), scope)
+        return scope, self.source.examples(span, enumerate(span.indices.flat), scope, bad)
 
     def scope(self, purpose: str, span: Span) -> Scope:
-        (seed, epoch, restarts), rank = span.key, seeding.launcher_rank()
+        (seed, epoch, restarts), rank = span.key, self._options.rank
         return Scope(purpose, (seed, rank, epoch, restarts, span.position), epoch, rank)
 
-    def convert(self, batch: list[Example], task: Task) -> ConvertedBatch:
+    def finish(self, batch: list[Example], task: Task, bad: list[BadExample]) -> object:
+        """Converts the batch, if the task asks for that and there is anything to convert."""
+        if not (task.convert and batch):
+            return _salvaged(batch, bad)
         assert self.converter is not None
         length = len(batch)
         try:
             if self._only_stacks:
-                return ConvertedBatch(concat_examples(batch), length)
-            scope = self.scope("converter", task.spans[0])
-            arrays = call_user_code(scope, self.converter, batch, *self._arguments)
+                arrays = concat_examples(batch)
+            else:
+                scope = self.scope("converter", task.spans[0])
+                arrays = call_user_code(scope, self.converter, batch, *self._arguments)
         except Exception as error:
             raise_with_note(error, f"while converting {task}")
-        return ConvertedBatch(arrays, length)
+        return _salvaged(ConvertedBatch(arrays, length), bad)
+
+
+def _salvaged(batch: object, bad: list[BadExample]) -> object:
+    return Salvaged(batch, bad) if bad else batch
 
 
 def _takes_device(converter: Converter) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from chainer_ext.core import Example, Scope, Task, call_user_code
+from chainer_ext.core import BadExample, Example, Scope, Task, call_user_code
 
 if TYPE_CHECKING:
     from chainer_ext.sources._loader import Loader
@@ -38,6 +38,7 @@ class SplitTask:
         self._indices = [list(span.indices.flat) for span in task.spans]
         self._claims = list(map(enumerate, self._indices))
         self._examples: list[dict[int, Example]] = [{} for _ in task.spans]
+        self._bad: list[BadExample] = []
         self._errors: dict[tuple[int, int], BaseException] = {}
 
     def work(self) -> None:
@@ -45,7 +46,7 @@ class SplitTask:
         for number, span in enumerate(self._task.spans):
             scope = loader.scope("examples", span)
             scope.seeds_globals = False
-            examples = loader.source.examples(span, self._claims[number], scope)
+            examples = loader.source.examples(span, self._claims[number], scope, self._bad)
             offsets: list[int] = []
             try:
                 loaded = call_user_code(scope, loader.guard.collect, examples, scope, offsets)
@@ -62,7 +63,8 @@ class SplitTask:
         if self._errors:  # All before the first were claimed, so it is the serial class's error.
             raise self._errors.pop(min(self._errors))
         batch = [slots[offset] for slots in self._examples for offset in sorted(slots)]
-        return _unseeded(self._loader.convert, batch, self._task) if self._task.convert else batch
+        self._bad.sort(key=lambda bad: (bad.key, bad.position))
+        return _unseeded(self._loader.finish, batch, self._task, self._bad)
 
 
 def _unseeded(function: Callable[..., object], *arguments: object) -> object:

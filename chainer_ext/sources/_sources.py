@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import NoReturn, Protocol
 
 import chainer
 import numpy
 
-from chainer_ext.core import Dataset, Example, Scope, Span, Task
+from chainer_ext.core import BadExample, Dataset, Example, Failure, Indices, Scope, Span, describe
 
 #: Examples to load: the offset of each in its span, and its index.
 Claims = Iterator[tuple[int, numpy.intp]]
@@ -18,8 +20,12 @@ class Source(Protocol):
     #: Whether threads can share the examples of a span.
     is_divisible: bool
 
-    def examples(self, span: Span, claims: Claims, scope: Scope) -> Iterator[Example]:
-        """Yields the examples. It is consumed behind the gate, within `scope`."""
+    def examples(
+        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
+    ) -> Iterator[Example]:
+        """Yields the examples, or adds them to `bad`. It is consumed behind the gate."""
+
+    def example(self, index: numpy.intp) -> Example: ...
 
 
 class ItemSource:
@@ -28,30 +34,82 @@ class ItemSource:
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
 
-    def examples(self, span: Span, claims: Claims, scope: Scope) -> Iterator[Example]:
+    def examples(
+        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
+    ) -> Iterator[Example]:
         dataset = self.dataset
         try:
             for scope.offset, index in claims:
                 yield dataset[index]
         except Exception as error:
-            raise_with_note(error, f"while loading index {index} of {type(dataset).__name__}")
+            self._blame(error, index)
+
+    def example(self, index: numpy.intp) -> Example:
+        try:
+            return self.dataset[index]
+        except Exception as error:
+            self._blame(error, index)
+
+    def _blame(self, error: Exception, index: numpy.intp) -> NoReturn:
+        raise_with_note(error, f"while loading index {index} of {type(self.dataset).__name__}")
 
 
-class BulkSource(ItemSource):
+class BulkSource:
     is_divisible = False
 
-    def examples(self, span: Span, claims: Claims, scope: Scope) -> Iterator[Example]:
-        count = len(span.indices)
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+    def examples(
+        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
+    ) -> Iterator[Example]:
+        yield from self._read(span.indices)
+
+    def example(self, index: numpy.intp) -> Example:
+        return self._read(numpy.array([index]))[0]
+
+    def _read(self, indices: Indices) -> list[Example]:
         try:
-            examples = self.dataset.__getitems__(span.indices.tolist())  # type: ignore[attr-defined]
-            if len(examples) != count:
+            examples = list(self.dataset.__getitems__(indices.tolist()))  # type: ignore[attr-defined]
+            if len(examples) != len(indices):
                 raise ValueError(
-                    f"__getitems__ returned {len(examples)} examples for {count} indices"
+                    f"__getitems__ returned {len(examples)} examples for {len(indices)} indices"
                 )
-            yield from examples
         except Exception as error:
-            where = f"{Task([span], False)} of {type(self.dataset).__name__}"
+            where = f"{describe(indices)} of {type(self.dataset).__name__}"
             raise_with_note(error, f"while loading {where}")
+        return examples
+
+
+class TolerantSource:
+    """Tries the spares of an example that raises, and leaves it out if there are none."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self.is_divisible = source, source.is_divisible
+
+    def example(self, index: numpy.intp) -> Example:
+        return self._source.example(index)
+
+    def examples(
+        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
+    ) -> Iterator[Example]:
+        if not self.is_divisible:
+            with suppress(Exception):  # One by one shows which are to blame.
+                yield from self._source.examples(span, claims, scope, bad)
+                return
+        for scope.offset, index in claims:
+            for candidate in chain(
+                [index], () if span.spares is None else span.spares[scope.offset]
+            ):
+                try:
+                    example = self.example(candidate)
+                except Exception as error:
+                    position = span.position + scope.offset
+                    bad.append(BadExample(span.key, position, int(candidate), Failure(error)))
+                    scope.generator = None
+                else:
+                    yield example
+                    break
 
 
 def source_for(dataset: Dataset) -> Source:

@@ -1,4 +1,5 @@
 import io
+import json
 import pickle
 
 import chainer
@@ -8,6 +9,7 @@ from support import (
     KINDS,
     ROOT,
     SEEDED,
+    Computed,
     Multiprocess,
     Serial,
     assert_same,
@@ -24,7 +26,8 @@ FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def entries(iterator):
-    return dict(numpy.load(io.BytesIO(save(iterator))))
+    found = dict(numpy.load(io.BytesIO(save(iterator))))
+    return {key: found[key] for key in found if key != "_order"}  # The thread class adds that.
 
 
 def advanced(iterator, count):
@@ -131,13 +134,16 @@ def test_a_dataset_of_another_size_is_refused(make, kind, length):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("chainer_ext_format", 2, "format 2.*upgrade"),
+        ("chainer_ext_format", 3, "format 3.*upgrade"),
         ("chainer_ext_seed", "abc", "damaged: seed"),
         ("current_position", 10, "current_position is 10"),
         ("current_position", -1, "damaged: current_position"),
         ("epoch", 1.5, "damaged: epoch"),
         ("epoch", [1, 2], "damaged: epoch"),
         ("previous_epoch_detail", numpy.nan, "damaged: previous_epoch_detail"),
+        ("chainer_ext_cuts", [4, 4, 10], "cuts do not"),
+        ("chainer_ext_cuts", [5, 10], "within a batch"),
+        ("chainer_ext_failed", [0.5], "failed has"),
         ("order", [0] * 10, "repeats or omits"),
         ("order", range(1, 11), "outside"),
         ("order", range(9), "9 indices, not 10"),
@@ -173,7 +179,9 @@ def test_every_key_and_its_meaning():
         "is_new_epoch": False,
         "order": [0, 1, 2, 3, 4],
         "previous_epoch_detail": 1.2,
-        "chainer_ext_format": 1,
+        "chainer_ext_format": 2,
+        "chainer_ext_cuts": [],
+        "chainer_ext_failed": [],
         "chainer_ext_seed": 9,
         "chainer_ext_passes": 7,
         "chainer_ext_attempt": 4,
@@ -229,3 +237,60 @@ def test_any_damaged_number_is_refused_by_its_key_and_changes_nothing(value):
             with pytest.raises(ValueError, match=key.split("/")[-1].removeprefix("chainer_ext_")):
                 load(save({**saved, key: numpy.array(value)}), iterator)
             assert_same(entries(iterator), before)
+
+
+def format_2_iterators(make):
+    """The fixtures were saved from these after 7 batches, with new weights from the 4th."""
+    dataset = Computed(
+        12, lambda i: (int(i) // (int(i) != 5), chainer_ext.current_rng().bytes(2).hex())
+    )
+    options = {"on_error": "replace", "seed": 3}
+    lengths = chainer_ext.LengthBatchSampler([3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5, 8], 12)
+    weights = chainer_ext.WeightedOrderSampler(numpy.ones(12), 9)
+    return {
+        "lengths": make(dataset, batch_sampler=lengths, **options),
+        "weights": make(dataset, 2, order_sampler=weights, **options),
+    }
+
+
+@pytest.mark.filterwarnings("ignore:example 5")
+@pytest.mark.parametrize("name", ["lengths", "weights"])
+def test_the_format_2_fixtures_go_on_as_their_runs_did(make, name):
+    iterator = load(
+        (FIXTURES / f"format_2_{name}.npz").read_bytes(), format_2_iterators(make)[name]
+    )
+    expected = json.loads((FIXTURES / "format_2_continuations.json").read_text())[name]
+    assert iterator.failed == [5]
+    assert json.loads(json.dumps(take(iterator, len(expected)))) == expected
+
+
+def test_the_thread_classs_snapshot_loads_in_chainers():
+    with KINDS["multithread"](range(9), 3) as ours:
+        snapshot = save(advanced(ours, 1))
+        with load(snapshot, chainer.iterators.MultithreadIterator(range(9), 3)) as theirs:
+            assert take(theirs, 2) == take(ours, 2)
+
+
+@pytest.mark.parametrize("size", [6, 14])
+def test_on_resize_restarts_the_epoch(make, size):
+    def build(n, **options):
+        sampler = chainer_ext.WeightedOrderSampler(numpy.ones(n), replacement=False)
+        return make(range(n), 2, order_sampler=sampler, **options)
+
+    snapshot = save(advanced(build(10), 12))
+    with pytest.raises(ValueError, match="on_resize"):
+        load(snapshot, build(size))
+    with pytest.warns(RuntimeWarning, match=f"of 10 .* has {size}"):
+        iterator = load(snapshot, build(size, on_resize="restart_epoch"))
+    assert (iterator.epoch_detail, iterator.elapsed_epochs) == (2, 2)
+    assert sorted(flat(iterator, size // 2)) == list(range(size))
+    assert iterator.is_new_epoch
+
+
+def test_a_batch_sampler_takes_over_between_epochs_only():
+    batches, plain = [[3], [0, 2, 1]], Serial(range(4), 2, shuffle=False)
+    with pytest.raises(ValueError, match="batch_sampler"):
+        load(save(advanced(plain, 1)), Serial(range(4), batch_sampler=batches))
+    cut = load(save(advanced(plain, 1)), Serial(range(4), batch_sampler=batches))
+    assert cut.next() == [3]
+    assert take(load(save(cut), plain), 2) == [[0, 2], [1, 0]]

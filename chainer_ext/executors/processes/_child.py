@@ -141,4 +141,4 @@ def _run(job: Job, task: Task, buffer: BufferWriter) -> bytes | slice:
         settings.apply_to_process(task.settings)
         return writer.encode(job.write(task, writer))
     except Exception as error:
-        return writer.encode(Failure(Portable(error)))  # type: ignore[arg-type]
+        return writer.encode(Failure(error))

@@ -18,9 +18,10 @@ from typing import Any
 import numpy
 import numpy.ma
 
-from chainer_ext.core import Array
+from chainer_ext.core import Array, Failure
 from chainer_ext.executors.processes import _shipping
 from chainer_ext.executors.processes._buffers import BufferWriter
+from chainer_ext.executors.processes._errors import Portable
 
 #: Smaller arrays travel inside the pickle, so that keeping some labels pins no buffer.
 _SMALL = 4096
@@ -80,6 +81,8 @@ class ResultPickler(pickle.Pickler):
         kind: Any = type(value)
         if kind is numpy.ndarray or kind is numpy.memmap:
             return NotImplemented if value.dtype.hasobject else self._reduce_array(value)
+        if kind is Failure:
+            return Failure, (Portable(value.error),)
         if kind is numpy.ma.MaskedArray or kind.__reduce__ is numpy.ndarray.__reduce__:
             if kind.__reduce_ex__ is numpy.ndarray.__reduce_ex__:
                 return _subclass, (numpy.asarray(value), kind, getattr(value, "__dict__", {}))

@@ -1,0 +1,104 @@
+"""Sampling in proportion to weights."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import chainer
+import numpy
+from numpy.typing import ArrayLike
+
+from chainer_ext.core import Array, Indices, Serializer, checks, is_loading
+from chainer_ext.ordering._samplers import SizedSampler
+
+
+class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # type: ignore[misc]
+    """An ``order_sampler`` that draws each epoch's examples in proportion to their weights.
+
+    Args:
+        weights: A number from 0 up, or a boolean, for each example.
+        epoch_size: How many examples an epoch draws. By default, as many as there are weights.
+        replacement: Whether an epoch may draw an example more than once.
+    """
+
+    _VALUES = "weights"
+
+    def __init__(
+        self, weights: ArrayLike, epoch_size: int | None = None, *, replacement: bool = True
+    ) -> None:
+        self._weights = checks.weights("weights", weights)
+        size = len(self._weights) if epoch_size is None else epoch_size
+        self.epoch_size = checks.whole("epoch_size", size, 1, checks.MAX_EPOCH)
+        self.replacement = replacement
+        self._check(self._weights)
+
+    @classmethod
+    def balanced(
+        cls,
+        labels: ArrayLike,
+        shares: Mapping[Any, float] | None = None,
+        epoch_size: int | None = None,
+    ) -> WeightedOrderSampler:
+        """A sampler that gives each label an equal share of an epoch, or that in `shares`."""
+        names, groups = checks.labels("labels", labels)
+        weights = 1 / numpy.bincount(groups)
+        if shares is not None:
+            if odd := set(names.tolist()) ^ set(shares):
+                raise ValueError(
+                    f"shares must have the same keys as there are labels, but {checks.brief(odd)} "
+                    "occur in only one of them"
+                )
+            weights *= checks.weights("shares", [shares[name] for name in names.tolist()])
+        return cls(weights[groups], epoch_size)
+
+    @property
+    def weights(self) -> Array:
+        """New weights act on the first epoch of which nothing has been served."""
+        return self._weights
+
+    @weights.setter
+    def weights(self, values: ArrayLike) -> None:
+        self._weights = self._check(checks.weights("weights", values))
+
+    def _check(self, weights: Array) -> Array:
+        if len(weights) != len(self._weights):
+            raise ValueError(f"weights has {len(weights)} entries, not {len(self._weights)}")
+        if not self.replacement and (count := numpy.count_nonzero(weights)) < self.epoch_size:
+            raise ValueError(
+                f"epoch_size={self.epoch_size} cannot be drawn without replacement from "
+                f"{count} weights above 0"
+            )
+        return weights
+
+    def _stamp(self) -> int:
+        return zlib.crc32(self._weights.data)
+
+    def __call__(self, current_order: Indices, current_position: int) -> Indices:
+        shares = self._check(
+            checks.weights("weights", self._weights)
+        )  # They may be edited in place.
+        shares /= shares.max()
+        if not self.replacement:
+            # Each example arrives after an exponential wait, at a rate of its weight.
+            waits = numpy.log(numpy.random.standard_exponential(len(shares)))
+            with numpy.errstate(divide="ignore"):
+                waits -= numpy.log(shares, out=shares)
+            return numpy.argsort(waits)[: self.epoch_size]
+        bounds = numpy.cumsum(shares, out=shares)
+        bounds /= bounds[-1]
+        points = numpy.random.random_sample(self.epoch_size)
+        points.sort()  # A search in order stays in the processor's cache.
+        order = numpy.searchsorted(bounds, points, "right")
+        numpy.random.shuffle(order)
+        return order
+
+    def serialize(self, serializer: Serializer) -> None:
+        if not is_loading(serializer):
+            serializer("weights", self._weights.copy())
+            return
+        saved = serializer("weights", None)
+        # Those of another dataset are for the iterator to refuse, or to pass over on a resize.
+        if saved is not None and numpy.shape(saved) == self._weights.shape:
+            self.weights = saved
