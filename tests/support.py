@@ -133,6 +133,6 @@ def wait_until(condition, seconds):
         time.sleep(0.01)
 
 
-def run_ranks(script, *arguments, **options):
+def run_ranks(script, *arguments, ranks=2, **options):
     mpiexec = Path(sys.executable).with_name("mpiexec")  # From the mpich wheel.
-    return run(mpiexec, "-n", 2, sys.executable, script, *arguments, **options)
+    return run(mpiexec, "-n", ranks, sys.executable, script, *arguments, **options)

@@ -154,3 +154,11 @@ _repair(
     "group = self.group.require_group(name)",
     "group = self.group.require_group(self.group.name + '/' + key)",
 )
+
+# On any stack, ProgressBar ignores the training_length that it is given.
+_repair(
+    "chainer.training.extensions.progress_bar",
+    "self._pbar = _TrainerProgressBar()",
+    "self._pbar = _TrainerProgressBar(); self._pbar.training_length = training_length and "
+    "tuple(training_length)",
+)

@@ -54,7 +54,7 @@ class Communicator(Protocol):
     rank: int
     size: int
 
-    def bcast_obj(self, obj: T) -> T: ...
+    def bcast_obj(self, obj: T | None) -> T: ...
 
 
 Shard = Union[tuple[int, int], Communicator]
@@ -75,7 +75,8 @@ def join_ranks(shard: Shard | None, seed: int | None, dataset: Dataset) -> tuple
             f"shard must be (rank, size) or a ChainerMN communicator, not {checks.brief(shard)}"
         )
     mine = len(dataset), [member.seed for member in EpochGroup(dataset).members]
-    seed, firsts = shard.bcast_obj((seeding.resolve(seed), mine))
+    own = seeding.resolve(seed), mine
+    seed, firsts = shard.bcast_obj(None if shard.rank else own)
     if mine != firsts:  # An error on some ranks only would leave the others waiting.
         warnings.warn(
             f"under shard every rank needs the same dataset, but its length and seeds are {mine} "

@@ -7,10 +7,10 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import is_loading, optional
+from chainer_ext.core import Serializer, is_loading, optional
 from chainer_ext.datasets import EpochGroup
 from chainer_ext.training._protocols import Trainer
-from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower, unwrap
+from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower, iterators_of, unwrap
 
 
 class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
@@ -44,15 +44,11 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
 
     def initialize(self, trainer: Trainer) -> None:
         self._updater = trainer.updater
-        # Chainer has no public list of a trainer's iterators or extensions.
-        training = dict(getattr(trainer.updater, "_iterators", {}))
-        main = unwrap(training.get("main"))
-        others = list(training.values())
-        for entry in getattr(trainer, "_extensions", {}).values():
-            others += getattr(entry.extension, "get_all_iterators", dict)().values()
+        others = iterators_of(trainer)
+        main = unwrap(others.get("main"))
         readers = [
             iterator
-            for iterator in map(unwrap, others)
+            for iterator in map(unwrap, others.values())
             if self._datasets.overlaps(EpochGroup(getattr(iterator, "dataset", None)))
         ]
         iterators = {id(iterator): iterator for iterator in [*self._given, *readers]}.values()
@@ -74,7 +70,7 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
         for iterator in self._followers:
             iterator.set_epoch(epoch)
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         ours = [iterator for iterator in self._given if _is_ours(iterator)]
         if not is_loading(serializer):
             serializer("epoch", self._updater.epoch if self._updater else 0)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from chainer_ext.core import Serializer, T
+
 
 class Updater(Protocol):
     iteration: int
@@ -13,10 +15,31 @@ class Updater(Protocol):
     previous_epoch_detail: float | None
 
     def get_iterator(self, name: str) -> Any: ...
+    def get_all_optimizers(self) -> dict[str, Any]: ...
+    def finalize(self) -> None: ...
 
 
 class Trainer(Protocol):
     updater: Updater
+    out: str
+    observation: dict[str, Any]
+    stop_trigger: Trigger
+    #: Chainer has no public list of a trainer's extensions.
+    _extensions: dict[str, Entry]
+
+    def serialize(self, serializer: Serializer) -> None: ...
+
+
+class Entry(Protocol):
+    extension: Any
+    trigger: Trigger
+
+
+class Communicator(Protocol):
+    rank: int
+    size: int
+
+    def allreduce_obj(self, obj: T) -> T: ...
 
 
 Trigger = Callable[[Trainer], bool]

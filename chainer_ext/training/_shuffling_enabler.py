@@ -6,7 +6,7 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import optional
+from chainer_ext.core import Serializer, optional
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower
 
@@ -39,5 +39,5 @@ class ShufflingEnabler(chainer.training.Extension):  # type: ignore[misc]
                 iterator.start_shuffle()
         self._done = True
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         self._done = bool(optional(serializer, "done", self._done, False))

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
+from contextlib import suppress
 from typing import Any
 
 import chainer
+
+from chainer_ext.core import T
+from chainer_ext.training._protocols import Communicator, Trainer
 
 #: Ahead of all Chainer's extensions, so that an evaluation or a snapshot sees what ours did.
 PRIORITY_FIRST = chainer.training.PRIORITY_WRITER + 100
@@ -31,3 +36,28 @@ def unwrap(iterator: Any) -> Any:
 def is_follower(iterator: Any) -> bool:
     """Whether this is a rank that only receives the batches of a multi-node iterator's master."""
     return hasattr(unwrap(iterator), "rank_master")
+
+
+def gather(communicator: Communicator | None, value: T) -> list[T]:
+    """The `value` of every rank."""
+    return [value] if communicator is None else communicator.allreduce_obj([value])
+
+
+def iterators_of(trainer: Trainer) -> dict[str, Any]:
+    """The updater's iterators by name, and those of extensions as ``extension/name``."""
+    found = dict(getattr(trainer.updater, "_iterators", {}))
+    for owner, entry in getattr(trainer, "_extensions", {}).items():
+        for name, iterator in getattr(entry.extension, "get_all_iterators", dict)().items():
+            found[f"{owner}/{name}"] = iterator
+    return found
+
+
+def scalar(reported: Any) -> list[float]:
+    """A reported number, followed by its weight if it has one. Empty for anything else."""
+    parts: list[Any] = [
+        getattr(x, "array", x) for x in (reported if type(reported) is tuple else [reported])
+    ]
+    is_scalar = all(isinstance(x, numbers.Real) or getattr(x, "ndim", None) == 0 for x in parts)
+    with suppress(TypeError, ValueError):
+        return list(map(float, parts)) if is_scalar else []
+    return []

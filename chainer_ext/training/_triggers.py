@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from contextlib import suppress
 
 import chainer
 
-from chainer_ext.core import checks, optional
+from chainer_ext.core import Serializer, checks, optional
 from chainer_ext.training._protocols import Trainer, Trigger
 
 #: 100 * 1.1 is a hair above 110 in floating point, and must still be reached at 110.
@@ -28,7 +28,7 @@ class _OnceAnIteration:
     def _decide(self, trainer: Trainer) -> bool:
         raise NotImplementedError
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         self._asked_at = optional(serializer, "asked_at", self._asked_at, -1)
         self._answer = optional(serializer, "answer", self._answer, False)
 
@@ -67,6 +67,10 @@ class ExponentialIntervalTrigger(_OnceAnIteration):
         self._progress = float(updater.epoch_detail if by_epoch else updater.iteration)
         return self._thresholds_until(self._progress) > self._thresholds_until(before)
 
+    def get_training_length(self) -> tuple[float, str]:
+        """For ``ProgressBar``: as a stop trigger, it fires at its first threshold."""
+        return int(self.period) if self.period.is_integer() else self.period, self.unit
+
     def _thresholds_until(self, progress: float) -> int:
         count = _powers_until(progress * _SLACK, self.period, self.factor)
         if self.max_interval is None:
@@ -78,7 +82,7 @@ class ExponentialIntervalTrigger(_OnceAnIteration):
         last = self.period * self.factor**growing
         return growing + 1 + math.floor((progress * _SLACK - last) / self.max_interval)
 
-    def serialize(self, serializer: Any) -> None:
+    def serialize(self, serializer: Serializer) -> None:
         super().serialize(serializer)
         self._progress = optional(serializer, "progress", self._progress, 0.0)
 
@@ -100,20 +104,41 @@ class AnyTrigger(_OnceAnIteration):
     def __init__(self, *triggers: Trigger | tuple[float, str]) -> None:
         if not triggers:
             raise ValueError("triggers must not be empty")
-        for trigger in triggers:
-            if isinstance(trigger, (tuple, list)) and len(trigger) == 2:
-                checks.above("period", trigger[0])
-                checks.one_of("unit", trigger[1], ("iteration", "epoch"))
-            elif not callable(trigger):
-                raise TypeError(f"triggers must be callable or (period, unit), not {trigger!r}")
-        self._triggers = [chainer.training.get_trigger(trigger) for trigger in triggers]
+        self._triggers = [checked_trigger("triggers", trigger) for trigger in triggers]
+        self._progress = {"iteration": 0.0, "epoch": 0.0}
 
     def _decide(self, trainer: Trainer) -> bool:
+        updater = trainer.updater
+        self._progress = {
+            "iteration": updater.iteration,
+            "epoch": getattr(updater, "epoch_detail", 0),
+        }
         answers = [trigger(trainer) for trigger in self._triggers]  # Each must see each iteration.
         return any(answers)
 
-    def serialize(self, serializer: Any) -> None:
+    def get_training_length(self) -> tuple[float, str]:
+        """For ``ProgressBar``: of the triggers that have a length, the one that will come first."""
+        lengths: list[tuple[float, str]] = []
+        for trigger in self._triggers:
+            with suppress(AttributeError, TypeError):
+                lengths.append(trigger.get_training_length())  # type: ignore[attr-defined]
+        if not lengths:
+            raise TypeError(
+                "none of these triggers has a length: give ProgressBar a training_length"
+            )
+        return max(lengths, key=lambda x: (self._progress[x[1]] / x[0], -x[0]))
+
+    def serialize(self, serializer: Serializer) -> None:
         super().serialize(serializer)
         for number, trigger in enumerate(self._triggers):
             if hasattr(trigger, "serialize"):
                 trigger.serialize(serializer[str(number)])
+
+
+def checked_trigger(name: str, trigger: Trigger | tuple[float, str]) -> Trigger:
+    if isinstance(trigger, (tuple, list)) and len(trigger) == 2:
+        checks.above("period", trigger[0])
+        checks.one_of("unit", trigger[1], ("iteration", "epoch"))
+    elif not callable(trigger):
+        raise TypeError(f"{name} must be callable or (period, unit), not {trigger!r}")
+    return chainer.training.get_trigger(trigger)  # type: ignore[no-any-return]

@@ -1,0 +1,62 @@
+"""Holds a signal back until the run has been saved."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+
+class SignalCatcher:
+    def __init__(self, signals: Iterable[int]) -> None:
+        self._signals = set(map(signal.Signals, [signals] if isinstance(signals, int) else signals))
+        if self._signals & {signal.SIGKILL, signal.SIGSTOP}:
+            raise ValueError("signals cannot include SIGKILL or SIGSTOP, which nobody can catch")
+        self._handlers: dict[int, Any] = {}
+        #: The signal that has come, or 0.
+        self.caught = 0
+
+    def begin(self) -> None:
+        self._pid = os.getpid()
+        if threading.current_thread() is threading.main_thread():
+            self._handlers = {n: signal.signal(n, self._catch) for n in self._signals}
+        elif self._signals:
+            message = "Checkpoint cannot catch signals outside the main thread: pass signals=()"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _catch(self, number: int, frame: FrameType | None) -> None:
+        # A forked child has nothing to save, and a second Ctrl-C does not want to wait.
+        if os.getpid() != self._pid or number == self.caught == signal.SIGINT:
+            self.deliver(number, lambda: None)
+        else:
+            self.caught = number
+
+    def deliver(self, number: int, clean_up: Callable[[], None]) -> None:
+        """Does what the signal would have done. If that is to end the process, cleans up first."""
+        handler, self.caught = self._handlers.get(number), 0
+        if callable(handler):
+            handler(number, None)
+        elif handler is not signal.SIG_IGN:
+            clean_up()
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(Exception):
+                    stream.flush()
+            self.end()
+            signal.raise_signal(number)
+            sys.exit(128 + number)  # The first process of a container survives it.
+
+    def end(self) -> None:
+        """Puts the handlers back. A signal that came too late to save for acts now."""
+        handlers, self._handlers = self._handlers, {}
+        for number, handler in handlers.items():
+            if signal.getsignal(number) == self._catch:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        number, self.caught = self.caught, 0
+        if number and sys.exc_info()[0] is None:
+            signal.raise_signal(number)
