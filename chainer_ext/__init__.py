@@ -23,6 +23,7 @@ _FOLDERS = {
     "LoaderReport": "training",
     "MultiprocessIterator": "iterators",
     "MultithreadIterator": "iterators",
+    "PackedDataset": "datasets",
     "SerialIterator": "iterators",
     "ShufflingEnabler": "training",
     "ToggleableShufflingMultiprocessIterator": "iterators",
@@ -32,6 +33,7 @@ _FOLDERS = {
     "concat_examples": "batching",
     "current_rng": "core",
     "make_iterators": "iterators",
+    "pack": "iterators",
     "unwrap_batch": "batching",
 }
 __all__ = list(_FOLDERS)

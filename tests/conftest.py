@@ -5,6 +5,8 @@ import hypothesis
 import pytest
 from support import KINDS, SEEDED
 
+from chainer_ext.batching._devices import _has_gpu
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -47,5 +49,5 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not pytest.importorskip("cupy").cuda.is_available():
+    if item.get_closest_marker("gpu") and not _has_gpu(pytest.importorskip("cupy")):
         pytest.skip("CuPy finds no CUDA device")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import chainer
@@ -9,6 +10,7 @@ import numpy
 
 from chainer_ext.batching._batch import Batch, ConvertedBatch
 from chainer_ext.batching._devices import get_device, send
+from chainer_ext.batching._ragged import Ragged
 from chainer_ext.batching._structure import Layout, is_plain, leaves
 
 
@@ -49,18 +51,31 @@ def _concat_rows(rows: Any, padding: Any) -> Any:
 
 
 def join_columns(layout: Layout, columns: list[Any], padding: Any = None) -> Any:
-    """What `concat_examples` gives for stacked rows, which have no gaps to pad."""
-    for i, fill in enumerate(layout.spread(padding, len(columns))):
-        if isinstance(columns[i], list):  # Python's numbers or strings.
-            columns[i] = _concat_values(columns[i], fill)
+    """What `concat_examples` gives for rows that are stacked already."""
+    for i, column in enumerate(columns):
+        if type(column) is list:  # Python's numbers or strings.
+            columns[i] = _concat_values(column, layout.spread(padding, len(columns))[i])
+        elif type(column) is Ragged:
+            fill = layout.spread(padding, len(columns))[i]
+            columns[i] = _concat_rows(list(column), None) if fill is None else column.padded(fill)
     return layout.join(columns)
 
 
 def _concat_values(values: list[Any], padding: Any) -> Any:
-    array = numpy.asarray(values)
-    if is_plain(array.dtype):
+    if not isinstance(values[0], numpy.ndarray) and is_plain(
+        (array := numpy.asarray(values)).dtype
+    ):
         return array
-    return chainer.dataset.concat_examples(values, None, padding)
+    return _concat_rows(values, padding)
+
+
+def stacking_padding(converter: object) -> tuple[Any] | None:
+    """The padding, in a tuple, if `converter` is only ``concat_examples`` or a partial of that."""
+    keywords = {}
+    if type(converter) is functools.partial and not converter.args:
+        keywords, converter = converter.keywords, converter.func
+    is_ours = converter is concat_examples or converter is chainer.dataset.concat_examples
+    return (keywords.get("padding"),) if is_ours and set(keywords) <= {"padding"} else None
 
 
 def unwrap_batch(batch: Any, device: Any = None) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from typing import Any
 
 import chainer
@@ -10,10 +9,6 @@ import numpy
 
 from chainer_ext.batching._structure import is_plain, map_leaves
 from chainer_ext.core import Array, Example, Indices
-
-#: (event, pinned buffer) of copies that may be running. CuPy's pool hands a buffer out again as
-#: soon as it is dropped, so each is held here until its event has passed.
-_in_flight: deque[tuple[Any, Any]] = deque()
 
 #: From this many rows on, one bounds check beforehand is quicker than `take`'s check of each row.
 _MANY = 4096
@@ -37,7 +32,7 @@ def get_device(spec: Any) -> Any:
                 f"device {spec!r} needs CuPy, which cannot be imported: install chainer_ext with "
                 "its extra [cuda12] or [cuda13], or pass device=-1 for the CPU"
             ) from error
-        if not cupy.cuda.is_available():
+        if not _has_gpu(cupy):
             raise RuntimeError(
                 f"device {spec!r} needs a GPU, but CuPy finds no CUDA device: check the driver "
                 "and CUDA_VISIBLE_DEVICES, or pass device=-1 for the CPU"
@@ -62,20 +57,18 @@ def send(nest: Example, device: Any) -> Example:
 
 
 def _upload(array: Array, gpu: Any) -> Any:
+    """CuPy stages the copy in pinned memory, and holds that until the stream has passed it."""
     import cupy
-    import cupyx
 
-    while _in_flight and _in_flight[0][0].done:
-        _in_flight.popleft()
     with gpu:
-        result = cupy.empty(array.shape, array.dtype)
-        if array.size:
-            pinned = cupyx.empty_pinned(array.shape, array.dtype)
-            pinned[...] = array
-            stream = cupy.cuda.get_current_stream()
-            result.set(pinned, stream)
-            _in_flight.append((stream.record(), pinned))
-    return result
+        return cupy.asarray(array, order="C")
+
+
+def _has_gpu(cupy: Any) -> bool:
+    try:
+        return bool(cupy.cuda.is_available())
+    except RuntimeError:  # CuPy 13, if there is no driver.
+        return False
 
 
 def gather(array: Any, rows: Indices) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, Union
 import numpy
 
 from chainer_ext.batching._batch import Batch
+from chainer_ext.batching._ragged import Ragged
 from chainer_ext.batching._structure import Layout, is_plain
 from chainer_ext.core import Array, Example
 
@@ -105,5 +106,5 @@ def _same(array: Array, plain: numpy.dtype[Any]) -> bool:
 def to_batch(stacked: Stacked) -> list[Example]:
     if isinstance(stacked, list):
         return stacked
-    layout, columns = stacked
+    layout, columns = stacked[0], [c.compact() if type(c) is Ragged else c for c in stacked[1]]
     return Batch.of(layout, [list(column) for column in columns], lambda: columns)

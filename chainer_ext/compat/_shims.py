@@ -38,8 +38,9 @@ class Requirements:
 
 
 def widen(value: Any) -> Any:
-    """A NumPy scalar in 64 bits, as NumPy 1 made it when it met a Python number."""
-    if isinstance(value, (numpy.generic, numpy.ndarray)) and value.ndim == 0:
+    """A scalar of NumPy or CuPy in 64 bits, as NumPy 1 made it when it met a Python number."""
+    is_array = isinstance(value, (numpy.generic, numpy.ndarray))
+    if (is_array or type(value).__module__.startswith("cupy")) and value.ndim == 0:
         return value.astype(numpy.promote_types(value.dtype, numpy.int64))[()]
     return value
 

@@ -5,8 +5,9 @@ from chainer_ext.core import _libraries as libraries
 from chainer_ext.core import _seeding as seeding
 from chainer_ext.core import _settings as settings
 from chainer_ext.core._gate import Scope, call_user_code, current_epoch, current_rank, current_rng
+from chainer_ext.core._labels import Labels
 from chainer_ext.core._locks import new_lock
-from chainer_ext.core._serializing import is_loading, optional, whole_number
+from chainer_ext.core._serializing import flush_folder, is_loading, optional, whole_number
 from chainer_ext.core._task import (
     BadExample,
     EpochKey,

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 
 import numpy
 
-from chainer_ext.core._types import Array, Indices, T
+from chainer_ext.core._types import Array, T
 
 # Limits far above real use. Beyond them a slip of the hand would fill the memory.
 MAX_WORKERS = 4096
@@ -88,19 +88,3 @@ def weights(name: str, values: object) -> Array:
     if not array.any():
         raise ValueError(f"{name} must have an entry above 0")
     return array
-
-
-def labels(name: str, values: object) -> tuple[Array, Indices]:
-    """Returns the distinct labels in order, and for each entry the number of its label."""
-    array = numpy.asarray(values)
-    if array.ndim != 1 or not len(array):
-        raise ValueError(f"{name} must be a sequence of labels, not {brief(values)}")
-    try:
-        if (array != array).any():
-            raise TypeError("NaN is no label")
-        if array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < len(array):
-            present = numpy.bincount(array.astype(numpy.intp, copy=False)) > 0  # Needs no sort.
-            return numpy.flatnonzero(present), (numpy.cumsum(present) - 1)[array]
-        return numpy.unique(array, return_inverse=True)
-    except TypeError as error:
-        raise ValueError(f"{name} must be labels of one kind, with none missing: {error}") from None

@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import numpy
+from numpy.typing import ArrayLike
 
-from chainer_ext.core import Example, Indices, checks, seeding
+from chainer_ext.core import Example, Indices, Labels, Scope, call_user_code, checks, seeding
 from chainer_ext.datasets._batched import BatchedDataset
 from chainer_ext.datasets._epoch import EpochDataset
-from chainer_ext.datasets._split import Split
+from chainer_ext.datasets._schemes import SCHEMES, Scheme, Sizes, WeightedReplacement
+from chainer_ext.datasets._split import Columns, Split, checked_rows
+from chainer_ext.datasets._units import Groups, Units
 
 
 class BootstrapDataset(EpochDataset):
@@ -19,8 +22,9 @@ class BootstrapDataset(EpochDataset):
     ``batch_size=1`` and ``unwrap_batch``.
 
     Args:
-        features: An array, or a list, tuple or dict of arrays. Items keep this shape.
-        labels: Likewise.
+        features: A column, or a list, tuple or dict of columns. Items keep this shape. A column is
+            an array, or a column or frame of pandas, Polars, Arrow, SciPy, h5py or zarr.
+        labels: Likewise, or None for items that are the features alone.
         n_virtual_batches: The length of the view.
         virtual_batch_size: The rows in an item, a multiple of `real_batch_size`.
         real_batch_size: The rows in a block.
@@ -28,8 +32,13 @@ class BootstrapDataset(EpochDataset):
         seed: Fixes the held-out rows and every item.
         scheme: ``"blocks"``: each epoch cuts the permuted rows into blocks, and each item draws
             distinct ones. ``"partition"``: an epoch's items are disjoint. ``"replacement"``: rows
-            are drawn with replacement.
+            are drawn with replacement. ``"moving"``: blocks are runs of consecutive rows, drawn
+            with replacement, and the held-out rows are the tail.
         device: Where to move the arrays once, and gather. None leaves them where they are.
+        strata: A label for each row. Each item, and the held-out rows, keep each label's share.
+        groups: A label for each row. Groups are drawn, and held out, whole.
+        weights: A number for each row. With ``"replacement"``, rows are drawn in proportion.
+        validation_rows: The rows to hold out, or a mask of them, in place of `validation_size`.
 
     Attributes:
         validation: The held-out rows in batches of `virtual_batch_size`, or None if there are none.
@@ -49,34 +58,70 @@ class BootstrapDataset(EpochDataset):
         *,
         scheme: str = "blocks",
         device: Any = None,
+        strata: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        validation_rows: ArrayLike | None = None,
     ) -> None:
-        self._count = checks.whole("n_virtual_batches", n_virtual_batches, 1, checks.MAX_EPOCH)
-        self._size = checks.whole("virtual_batch_size", virtual_batch_size, 1, 2**30)
-        self._block = checks.whole("real_batch_size", real_batch_size)
-        self._scheme = checks.one_of("scheme", scheme, ("blocks", "partition", "replacement"))
-        if self._size % self._block:
+        self._sizes = sizes = Sizes(
+            checks.whole("n_virtual_batches", n_virtual_batches, 1, checks.MAX_EPOCH),
+            checks.whole("virtual_batch_size", virtual_batch_size, 1, 2**30),
+            checks.whole("real_batch_size", real_batch_size),
+        )
+        self.n_virtual_batches, self.virtual_batch_size, self.real_batch_size = sizes
+        if sizes.item % sizes.block:
             raise ValueError(
-                f"virtual_batch_size={self._size} must be a multiple of "
-                f"real_batch_size={self._block}"
+                f"virtual_batch_size={sizes.item} must be a multiple of "
+                f"real_batch_size={sizes.block}"
             )
-        self._split = split = Split(features, labels, validation_size, device)
+        given = {"strata": strata, "groups": groups, "weights": weights}
+        names = {name for name in given if given[name] is not None}
+        _check_combination(checks.one_of("scheme", scheme, list(SCHEMES)), names)
+        self._columns = columns = Columns(features, labels, device)
+        per_row = {name: columns.beside(name, given[name]) for name in names}  # type: ignore[arg-type]
 
-        needed, reason = {
-            "blocks": (self._size, f"virtual_batch_size={self._size}"),
-            "partition": (
-                self._count * self._size,
-                f"a partition into n_virtual_batches={self._count} of "
-                f"virtual_batch_size={self._size}",
-            ),
-            "replacement": (1, "drawing with replacement"),
-        }[self._scheme]
-        if split.length - split.validation_size < needed:
+        held = checks.whole("validation_size", 0 if validation_size is None else validation_size, 0)
+        rows = None
+        if validation_rows is not None:
+            if held:
+                raise ValueError("give validation_size or validation_rows, not both")
+            rows = checked_rows("validation_rows", validation_rows, columns.length)
+            held = len(rows)
+        elif scheme == "moving":
+            rows = numpy.arange(max(columns.length - held, 0), columns.length)
+        layers = Labels("strata", per_row["strata"]) if "strata" in names else None
+        units = (
+            Groups(Labels("groups", per_row["groups"]), layers)
+            if "groups" in names
+            else Units(columns.length, layers)
+        )
+        self._split = split = Split(units, min(held, columns.length), rows)
+        super().__init__(seed=seed)
+
+        self._scheme: Scheme
+        if "weights" in names:
+            self._scheme = WeightedReplacement(
+                split, sizes, checks.weights("weights", per_row["weights"])
+            )
+        else:
+            self._scheme = SCHEMES[scheme][bool(names)](split, sizes)
+        self._check_enough(held)
+        if "weights" in names:
+            self.indices(0)  # Refuses weights that leave nothing to draw.
+        self.validation = Validation(columns, split, sizes.item) if held else None
+
+    def _check_enough(self, validation_size: int) -> None:
+        split, (needed, reason) = self._split, self._scheme.needs()
+        if split.n_training_rows < needed:
             raise ValueError(
-                f"{split.length} rows less validation_size={split.validation_size} are too few "
+                f"{split.units.length} rows less validation_size={validation_size} are too few "
                 f"to train on: {reason} needs {needed}"
             )
-        super().__init__(seed=seed)
-        self.validation = Validation(split, self._size) if split.validation_size else None
+        if (mean := split.n_training_rows / split.held_out.left.sum()) > self._sizes.item:
+            raise ValueError(
+                f"groups have {mean:.1f} rows on average, so virtual_batch_size={self._sizes.item} "
+                "cannot hold one"
+            )
 
     # The split holds the seed, so the validation view follows when a snapshot changes it.
     @property
@@ -88,51 +133,70 @@ class BootstrapDataset(EpochDataset):
         self._split.seed = value
 
     def __len__(self) -> int:
-        return self._count
+        return self._sizes.n_items
 
     def get_example(self, index: int) -> Example:
-        return self._split[self.indices(index)]
+        return self._columns[self.indices(index)]
 
-    def prepare_epoch(self, epoch: int) -> Indices:
-        return self._split.training_rows(seeding.bits("rows", self.seed, self._rank, epoch))
+    def prepare_epoch(self, epoch: int) -> Any:
+        return self._scheme.prepare(seeding.bits("rows", self.seed, self._rank, epoch))
 
-    def _prepare(self, epoch: int) -> Indices:
+    def _prepare(self, epoch: int) -> Any:
         if type(self).prepare_epoch is BootstrapDataset.prepare_epoch:
             return self.prepare_epoch(epoch)  # It needs no global generator, so any thread may.
-        return super()._prepare(epoch)  # type: ignore[no-any-return]
+        return super()._prepare(epoch)
 
     def indices(self, index: int) -> Indices:
         """The row numbers of an item in the current epoch."""
-        index = checks.position(index, self._count)
-        rows: Indices = self.epoch_state
-        if self._scheme == "partition":
-            rows = rows[index * self._size : (index + 1) * self._size].copy()
-        elif self._scheme == "replacement":
-            rows = rows.take(self.rng(index).integers(len(rows), size=self._size))
-        else:
-            blocks = rows[: len(rows) - len(rows) % self._block].reshape(-1, self._block)
-            rows = blocks[self.rng(index).choice(len(blocks), self._size // self._block, False)]
-        return rows.ravel()
+        index = checks.position(index, self._sizes.n_items)
+        return self._split.units.rows(self._scheme.draw(self.epoch_state, index, self.rng(index)))
 
-    def out_of_bag(self) -> Indices:
-        """The training rows that no item of the current epoch uses, in ascending order."""
-        unused = numpy.ones(self._split.length, bool)
-        unused[self._split.validation_rows()] = False
-        for index in range(self._count):
-            unused[self.indices(index)] = False
+    def out_of_bag(self, index: int | None = None, *, epoch: int | None = None) -> Indices:
+        """The training rows that item `index` does not use, or that no item does, in order.
+
+        Args:
+            epoch: By default the current one, which at an epoch's end is already the next.
+        """
+        if epoch is not None:
+            scope = Scope(
+                "bag", (), checks.whole("epoch", epoch, 0) - self._first_epoch, self._rank
+            )
+            return call_user_code(scope, self.out_of_bag, index)
+        unused = numpy.ones(self._columns.length, bool)
+        unused[self._split.held_out.rows] = False
+        for each in range(self._sizes.n_items) if index is None else [index]:
+            unused[self.indices(each)] = False
         return numpy.flatnonzero(unused)
+
+
+def _check_combination(scheme: str, names: set[str]) -> None:
+    if scheme == "moving" and names:
+        raise ValueError(f'scheme="moving" draws runs of rows, so it takes no {min(names)}')
+    if "weights" in names and scheme != "replacement":
+        raise ValueError(f'weights need scheme="replacement", not {scheme!r}')
+    if names >= {"weights", "groups"}:
+        raise ValueError("weights are for rows, so they cannot be given with groups")
 
 
 class Validation(BatchedDataset):
     """The held-out rows of a `BootstrapDataset`, in ascending order."""
 
-    def __init__(self, split: Split, batch_size: int) -> None:
-        super().__init__(split.validation_size, batch_size, seed=0)
-        self._split = split
+    def __init__(self, columns: Columns, split: Split, batch_size: int) -> None:
+        self._columns, self._split = columns, split
+        super().__init__(self.sample_number, batch_size, seed=0)
+
+    @property
+    def sample_number(self) -> int:
+        return len(self._split.held_out.rows)  # With groups, it depends on the seed.
+
+    @sample_number.setter
+    def sample_number(self, value: int) -> None:
+        if value != self.sample_number:
+            raise ValueError("sample_number is the number of held-out rows")
 
     def get_example(self, index: int) -> Example:
-        return self._split[self.indices(index)]
+        return self._columns[self.indices(index)]
 
     def indices(self, index: int) -> Indices:
         """The row numbers of an item."""
-        return self._split.validation_rows()[self.rows(index)].copy()
+        return self._split.held_out.rows[self.rows(index)].copy()

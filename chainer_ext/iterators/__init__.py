@@ -3,6 +3,7 @@
 from chainer_ext.iterators._factory import make_iterators
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
 from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
+from chainer_ext.iterators._pack import pack
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
 from chainer_ext.ordering import (
     BucketOrderSampler,
@@ -27,4 +28,5 @@ __all__ = [
     "ToggleableShufflingSerialIterator",
     "WeightedOrderSampler",
     "make_iterators",
+    "pack",
 ]

@@ -12,6 +12,7 @@ from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessI
 from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
 from chainer_ext.ordering import BatchSampler, OrderSampler
+from chainer_ext.sources import as_column
 
 
 def make_iterators(
@@ -31,7 +32,8 @@ def make_iterators(
     """Returns a repeating iterator over `train` and a one-pass one, in index order, over `test`.
 
     Args:
-        train: A dataset, or a tuple of columns such as ``(X, y)``.
+        train: A dataset, or a tuple or dict of columns, such as ``(X, y)``. Those of pandas,
+            Polars, Arrow, SciPy, h5py and zarr are read by position.
         test: Likewise, or None for no second iterator.
         test_batch_size: By default, `batch_size`.
         shuffle: For the training iterator, as are the next three.
@@ -71,11 +73,18 @@ def make_iterators(
 
 
 def _as_dataset(name: str, data: Any) -> Any:
-    if not isinstance(data, tuple):
-        return data
-    if not data or not all(hasattr(column, "__len__") for column in data):
-        raise TypeError(f"{name} must be a dataset or a tuple of columns, not {data!r}")
-    lengths = [len(column) for column in data]
-    if len(set(lengths)) != 1:
-        raise ValueError(f"the columns of {name} must be equally long, but have {lengths} rows")
-    return chainer.datasets.TupleDataset(*data)
+    is_dict = isinstance(data, dict) and all(isinstance(key, str) for key in data)
+    if not (is_dict or isinstance(data, tuple)):
+        return as_column(name, data)
+    items = data.items() if is_dict else enumerate(data)
+    columns: dict[Any, Any] = {key: as_column(f"{name}[{key!r}]", column) for key, column in items}
+    if not columns or not all(hasattr(column, "__len__") for column in columns.values()):
+        raise TypeError(
+            f"{name} must be a dataset, or a tuple or dict of columns, not {checks.brief(data)}"
+        )
+    lengths = {key: len(column) for key, column in columns.items()}
+    if len(set(lengths.values())) != 1:
+        shown = checks.brief(lengths if is_dict else list(lengths.values()))
+        raise ValueError(f"the columns of {name} must be equally long, but have {shown} rows")
+    datasets = chainer.datasets
+    return datasets.DictDataset(**columns) if is_dict else datasets.TupleDataset(*columns.values())

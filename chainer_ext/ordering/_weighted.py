@@ -10,7 +10,7 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Array, Indices, Serializer, checks, is_loading
+from chainer_ext.core import Array, Indices, Labels, Serializer, checks, is_loading
 from chainer_ext.ordering._samplers import SizedSampler
 
 
@@ -42,7 +42,8 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
         epoch_size: int | None = None,
     ) -> WeightedOrderSampler:
         """A sampler that gives each label an equal share of an epoch, or that in `shares`."""
-        names, groups = checks.labels("labels", labels)
+        found = Labels("labels", labels)
+        names, groups = found.names, found.numbers()
         weights = 1 / numpy.bincount(groups)
         if shares is not None:
             if odd := set(names.tolist()) ^ set(shares):

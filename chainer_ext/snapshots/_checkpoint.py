@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import chainer
 import numpy
 
-from chainer_ext.core import Array
+from chainer_ext.core import Array, flush_folder
 
 FORMAT = 1
 _NOTES = "chainer_ext_checkpoint"
@@ -60,7 +60,7 @@ def write_checkpoint(folder: Path, name: CheckpointName, data: CheckpointData) -
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-        _flush_folder(folder)
+        flush_folder(folder)
     except OSError as error:
         raise OSError(
             error.errno, f"cannot write a checkpoint: {error.strerror}", str(path)
@@ -68,14 +68,6 @@ def write_checkpoint(folder: Path, name: CheckpointName, data: CheckpointData) -
     finally:
         with suppress(OSError):
             draft.unlink()
-
-
-def _flush_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def read_checkpoint(content: bytes) -> CheckpointData | None:

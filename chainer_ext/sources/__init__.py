@@ -1,4 +1,7 @@
 """How a dataset is read: by columns, by ``__getitems__``, or one example at a time."""
 
+from chainer_ext.sources._columns import SELECTORS
 from chainer_ext.sources._held_generators import warn_of_held_generator
 from chainer_ext.sources._loader import Loader, LoadOptions
+from chainer_ext.sources._selection import Copied, Selection
+from chainer_ext.sources._tables import as_column, is_table, take_rows

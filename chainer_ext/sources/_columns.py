@@ -6,51 +6,20 @@ The dataset is looked at anew for each batch, so that edits to it count as they 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 import chainer
 import numpy
 from chainer import datasets
-from chainer.dataset import tabular
 
-from chainer_ext.batching import Batch, Layout, check_bounds, gather, is_plain
+from chainer_ext.batching import Layout, is_plain
 from chainer_ext.core import Array, Dataset, Example, Indices
+from chainer_ext.sources._selection import Chosen, Copied, Joined, Rows, Selection
 
 _BARE, _TUPLE = Layout(None), Layout(tuple)
-
-
-class Rows(NamedTuple):
-    """A column of a batch: rows of an array, chosen but not yet read."""
-
-    array: Array
-    rows: Indices
-
-    def stack(self) -> Array:
-        return gather(self.array, self.rows)  # type: ignore[no-any-return]
-
-    def values(self) -> tuple[list[Example], Callable[[], Array]]:
-        """What indexing gives row by row, and how to stack that later."""
-        array, rows = self
-        if not isinstance(array, numpy.ndarray):
-            check_bounds(rows, len(array))
-        elif array.ndim == 1:
-            column = self.stack()  # Scalars are copies, of this moment.
-            return list(column.flat), lambda: column
-        return [array[row] for row in rows.tolist()], self.stack
-
-
-class Selection(NamedTuple):
-    layout: Layout
-    columns: list[Rows]
-
-    def stack(self) -> list[Array]:
-        return [column.stack() for column in self.columns]
-
-    def batch(self) -> Batch:
-        """Rows as the dataset would give them. Nothing large is copied until columns are wanted."""
-        fields, stacks = zip(*[column.values() for column in self.columns])
-        return Batch.of(self.layout, list(fields), lambda: [stack() for stack in stacks])
 
 
 def select(dataset: Dataset, rows: Indices) -> Selection | None:
@@ -64,8 +33,11 @@ def _array(array: Array, rows: Indices) -> Selection | None:
 
 
 def _beside(layout: Layout, parts: Iterable[Dataset], rows: Indices) -> Selection | None:
-    columns = []
+    columns: list[Chosen] = []
     for part in parts:
+        if type(part) is numpy.ndarray and is_plain(part.dtype):  # The usual case, without detours.
+            columns.append(Rows(part, rows))
+            continue
         found = select(part, rows)
         if found is None or found.layout.kind is not None:
             return None
@@ -76,9 +48,45 @@ def _beside(layout: Layout, parts: Iterable[Dataset], rows: Indices) -> Selectio
 def _subset(subset: Any, rows: Indices) -> Selection | None:
     if "get_example" in vars(subset):
         return None
-    found = _look_up(subset._order, rows % max(subset._size, 1) + int(subset._start))
-    inside = -subset._size <= rows.min() and rows.max() < subset._size
-    return select(subset._dataset, found) if inside and found is not None else None
+    if rows.view(numpy.uintp).max() >= subset._size:  # Below 0 too: for the dataset to judge.
+        return None
+    found = _look_up(subset._order, rows + int(subset._start))
+    return None if found is None else select(subset._dataset, found)
+
+
+def _concatenated(whole: Any, rows: Indices) -> Selection | None:
+    parts = whole._datasets
+    if "get_example" in vars(whole) or not all(type(part) in SELECTORS for part in parts):
+        return None
+    order = rows.argsort()
+    rows = rows[order]
+    bounds = [0, *accumulate(map(len, parts))]
+    cuts = rows.searchsorted(bounds).tolist()
+    found, places = [], []
+    for part, bound, start, stop in zip(parts, bounds, cuts, cuts[1:]):
+        if start < stop:
+            if (selection := select(part, rows[start:stop] - bound)) is None:
+                return None
+            found.append(selection)
+            places.append(order[start:stop])
+    if cuts[-1] - cuts[0] < len(rows) or len({(s.layout, len(s.columns)) for s in found}) != 1:
+        return None
+    columns: list[Chosen] = []
+    for pieces in zip(*[selection.columns for selection in found]):
+        arrays = [piece.array if type(piece) is Rows else None for piece in pieces]
+        forms = {(x.dtype, x.shape[1:]) if isinstance(x, numpy.ndarray) else None for x in arrays}
+        if len(forms) == 1 and None not in forms:
+            columns.append(Joined(list(pieces), places, len(rows)))
+        elif all(type(piece) is Copied for piece in pieces):
+            columns.append(Copied(functools.partial(_interleave, pieces, order)))
+        else:
+            return None
+    return Selection(found[0].layout, columns)
+
+
+def _interleave(pieces: Iterable[Chosen], order: Indices) -> list[Example]:
+    values = [value for piece in pieces for value in piece.values()[0]]
+    return [values[place] for place in order.argsort().tolist()]
 
 
 def _look_up(order: Any, rows: Indices) -> Indices | None:
@@ -112,11 +120,17 @@ SELECTORS: dict[type, Callable[[Any, Indices], Selection | None]] = {
         Layout(dict, tuple(d._datasets)), d._datasets.values(), rows
     ),
     datasets.SubDataset: _subset,
-    type(tabular.from_data(numpy.zeros(1))): lambda d, rows: select(d._data, rows),
-    tabular._join._Join: lambda d, rows: _tabular(d, d._datasets, rows),
-    tabular._slice._Slice: _tabular_slice,
-    **dict.fromkeys(
-        [tabular._asmode._Astuple, tabular._asmode._Asdict, tabular._with_converter._WithConverter],
-        lambda d, rows: _tabular(d, [d._dataset], rows),
-    ),
+    datasets.ConcatenatedDataset: _concatenated,
 }
+if int(chainer.__version__[0]) >= 7:
+    from chainer.dataset import tabular
+
+    SELECTORS[type(tabular.from_data(numpy.zeros(1)))] = lambda d, rows: select(d._data, rows)
+    SELECTORS[tabular._join._Join] = lambda d, rows: _tabular(d, d._datasets, rows)
+    SELECTORS[tabular._slice._Slice] = _tabular_slice
+    for _kind in (
+        tabular._asmode._Astuple,
+        tabular._asmode._Asdict,
+        tabular._with_converter._WithConverter,
+    ):
+        SELECTORS[_kind] = lambda d, rows: _tabular(d, [d._dataset], rows)

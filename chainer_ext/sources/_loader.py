@@ -17,6 +17,7 @@ from chainer_ext.batching import (
     concat_examples,
     detach,
     join_columns,
+    stacking_padding,
     to_batch,
 )
 from chainer_ext.core import (
@@ -59,7 +60,8 @@ class Loader:
         if options.tolerates_errors:
             self.source = TolerantSource(self.source)
         self.guard = RefillGuard(changes or None, {})
-        self._only_stacks = converter in (concat_examples, chainer.dataset.concat_examples)
+        #: None unless the converter only stacks and pads, which we can do a column at a time.
+        self._padding = stacking_padding(converter)
         self._arguments = (None,) if converter is not None and _takes_device(converter) else ()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -72,8 +74,11 @@ class Loader:
         bad: list[BadExample] = []
         try:
             if selection := select(self.dataset, indices):
-                if task.convert and self._only_stacks:
-                    return ConvertedBatch(selection.layout.join(selection.stack()), len(indices))
+                if task.convert and self._padding:
+                    return ConvertedBatch(
+                        join_columns(selection.layout, selection.stack(), *self._padding),
+                        len(indices),
+                    )
                 batch = selection.batch()
             elif is_stored(self.dataset):
                 batch = [self.dataset[index] for index in indices.tolist()]
@@ -112,7 +117,7 @@ class Loader:
                 raise
         if stacked is None:
             # Stack in shared memory only what will be sent as it is.
-            is_final = self._only_stacks or not task.convert
+            is_final = self._padding or not task.convert
             stacker = Stacker(len(indices), writer.empty if is_final else numpy.empty, freeze)
             for span in task.spans:
                 scope, examples = self._examples(span, bad)
@@ -120,8 +125,10 @@ class Loader:
             stacked = stacker.result()
         if not task.convert:
             return _salvaged(stacked, bad)
-        if self._only_stacks and isinstance(stacked, tuple):
-            return _salvaged(ConvertedBatch(join_columns(*stacked), len(stacked[1][0])), bad)
+        if self._padding and isinstance(stacked, tuple):
+            return _salvaged(
+                ConvertedBatch(join_columns(*stacked, *self._padding), len(stacked[1][0])), bad
+            )
         return self.finish(to_batch(stacked), task, bad)
 
     def rebuild(self, result: Stacked | ConvertedBatch | Salvaged) -> object:
@@ -152,8 +159,8 @@ class Loader:
         assert self.converter is not None
         length = len(batch)
         try:
-            if self._only_stacks:
-                arrays = concat_examples(batch)
+            if self._padding:
+                arrays = concat_examples(batch, None, *self._padding)
             else:
                 scope = self.scope("converter", task.spans[0])
                 arrays = call_user_code(scope, self.converter, batch, *self._arguments)
@@ -168,7 +175,9 @@ def _salvaged(batch: object, bad: list[BadExample]) -> object:
 
 def _takes_device(converter: Converter) -> bool:
     """Tells Chainer's ``converter(batch, device)`` from a function of the batch alone."""
-    if isinstance(converter, chainer.dataset.Converter):
+    if isinstance(converter, getattr(chainer.dataset, "Converter", ())) or hasattr(
+        converter, "__is_decorated_converter"
+    ):
         return True
     try:
         others = list(inspect.signature(converter).parameters.values())[1:2]

@@ -7,7 +7,7 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import Serializer, is_loading, optional
+from chainer_ext.core import Serializer, checks, is_loading, optional
 from chainer_ext.datasets import EpochGroup
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower, iterators_of, unwrap
@@ -34,7 +34,7 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
             if not _is_ours(target) and not EpochGroup(dataset).members:
                 raise TypeError(
                     "targets must be EpochDatasets, iterators over them, or chainer_ext's "
-                    f"iterators, not {target!r}"
+                    f"iterators, not {checks.brief(target)}"
                 )
             self._given += [target] if is_iterator else []
             datasets += EpochGroup(dataset).members

@@ -12,6 +12,7 @@ from chainer.dataset import tabular
 from support import Computed, Serial, assert_same
 
 from chainer_ext import concat_examples, unwrap_batch
+from chainer_ext.batching._devices import _has_gpu
 
 X = numpy.arange(10 * 600, dtype="f").reshape(10, 20, 30)
 T = numpy.arange(10, dtype="i")
@@ -33,6 +34,11 @@ DATASETS = {
     "sub": datasets.SubDataset(datasets.TupleDataset(X, T), 2, 9, ORDER),
     "sub of sub": datasets.SubDataset(datasets.SubDataset(X, 1, 9, numpy.array(ORDER)), 1, 7),
     "sub column": datasets.TupleDataset(datasets.SubDataset(X, 0, 10, ORDER), T),
+    "joined": datasets.ConcatenatedDataset(
+        *(datasets.TupleDataset(X[s], T[s]) for s in numpy.s_[4:, :0, :4])
+    ),
+    "sub of joined": datasets.SubDataset(datasets.ConcatenatedDataset(X[5:], X[:5]), 0, 10, ORDER),
+    "joined unlike": datasets.ConcatenatedDataset(T[:4], X[4:, 0, 0]),
     "nested": datasets.TupleDataset(datasets.TupleDataset(T, T), T),
     "list column": datasets.TupleDataset(X, T.tolist()),
     "big-endian": datasets.TupleDataset(X.astype(">f4"), T.astype(">i4")),
@@ -67,7 +73,7 @@ def test_memmaps(make, tmp_path):
     assert_same(concat_examples(make(dataset, 3, shuffle=False).next()), (X[:3], T[:3]))
 
 
-@pytest.mark.parametrize("name", ["tuple", "dict", "sub", "tabular slice"])
+@pytest.mark.parametrize("name", ["tuple", "dict", "sub", "joined", "tabular slice"])
 def test_array_backed_datasets_are_not_read_row_by_row(name, monkeypatch):
     iterator = Serial(DATASETS[name], 3)
     monkeypatch.delattr(chainer.dataset, "concat_examples")
@@ -198,7 +204,7 @@ def test_a_gpu_without_cupy(converter, device):
 
 
 def test_cupy_without_a_gpu():
-    if pytest.importorskip("cupy").cuda.is_available():
+    if _has_gpu(pytest.importorskip("cupy")):
         pytest.skip("there is a GPU")
     with pytest.raises(RuntimeError, match="no CUDA device"):
         concat_examples([X], 0)

@@ -81,3 +81,10 @@ def test_workers_refuse_gpu_arrays():
     with Multiprocess(Computed(2, lambda i: to_gpu(X)), 1, start_method="spawn") as iterator:
         with pytest.raises(TypeError, match="SerialIterator"):
             iterator.next()
+
+
+def test_a_float16_loss_is_summed_in_64_bits():
+    summary = chainer.reporter.Summary()
+    for _ in range(5000):
+        summary.add(to_gpu(numpy.array(1, "f2")))
+    assert float(summary.compute_mean()) == 1

@@ -145,10 +145,130 @@ def test_an_index_out_of_range(index):
         ({"scheme": "bag"}, ValueError, "scheme.*'bag'"),
         ({"features": [ROWS, ROWS[1:]]}, ValueError, r"\[1003, 1002\].*1003"),
         ({"features": {}}, ValueError, "features"),
-        ({"labels": None}, TypeError, "labels.*None"),
+        ({"labels": 3}, TypeError, "labels.*3"),
+        ({"strata": ROWS[1:]}, ValueError, "strata must have 1003"),
+        ({"groups": ROWS % 2}, ValueError, "groups have 501.5 rows"),
+        ({"groups": ROWS // 2, "strata": ROWS % 2}, ValueError, "group 0 lies in several"),
+        ({"groups": ROWS // 2, "validation_rows": [4]}, ValueError, "group 2 is only partly"),
+        ({"weights": ROWS}, ValueError, "weights need.*replacement"),
+        ({"weights": ROWS, "groups": ROWS, "scheme": "replacement"}, ValueError, "weights.*groups"),
+        (
+            {"weights": ROWS == 0, "validation_rows": [0], "scheme": "replacement"},
+            ValueError,
+            "are 0",
+        ),
+        ({"strata": ROWS % 2, "scheme": "moving"}, ValueError, "moving.*strata"),
+        ({"validation_rows": ROWS[::3], "scheme": "moving"}, ValueError, "no run"),
+        ({"validation_rows": [1], "validation_size": 1}, ValueError, "not both"),
+        ({"validation_rows": [N]}, ValueError, "validation_rows has row 1003"),
+        ({"validation_rows": [1, 1]}, ValueError, "more than once"),
     ],
 )
 def test_bad_arguments(options, error, message):
     good = {"n_virtual_batches": 2, "virtual_batch_size": 10, "real_batch_size": 5}
     with pytest.raises(error, match=message):
         BootstrapDataset(**{"features": ROWS, "labels": ROWS, **good, **options})
+
+
+STRATA = numpy.array(["common", "rare", "usual"])[
+    (ROWS % 50 > 0) * (ROWS % 3 > 0) * 2 + (ROWS % 50 == 0)
+]
+GROUPS = numpy.random.RandomState(0).randint(150, size=N)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_strata_keep_their_shares_to_within_one_row(make, scheme):
+    dataset = view(scheme, strata=STRATA)
+    validation = held_out(dataset)
+    training = numpy.delete(ROWS, validation)
+    items = [labels for _, labels in flat(make(dataset, 1), 24)]
+    for rows, among in [(validation, ROWS), *((item, training) for item in items)]:
+        assert len(rows) == (100 if among is training else 130)
+        assert set(rows) <= set(among)
+        assert scheme == "replacement" or len(set(rows)) == len(rows)
+        for name in set(STRATA):
+            assert (
+                abs(sum(STRATA[rows] == name) - len(rows) * numpy.mean(STRATA[among] == name)) < 1
+            )
+    assert scheme != "partition" or len(set(numpy.ravel(items[:8]))) == 800
+
+
+@pytest.mark.parametrize("strata", [None, GROUPS % 3])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_groups_are_drawn_and_held_out_whole(scheme, strata):
+    dataset, sizes = view(scheme, groups=GROUPS, strata=strata), []
+    validation = held_out(dataset)
+    assert len(validation) == pytest.approx(130, abs=20)
+    for _ in range(60):
+        items = [dataset.indices(i) for i in range(8)]
+        for rows in [*items, validation]:
+            counts = numpy.bincount(rows, minlength=N)
+            assert len(set(zip(GROUPS, counts))) == len(set(GROUPS))
+        together = numpy.concatenate(items)
+        assert not set(GROUPS[together]) & set(GROUPS[validation])
+        assert scheme != "partition" or len(set(together)) == len(together)
+        sizes += map(len, items)
+        dataset.on_epoch_end()
+    assert numpy.mean(sizes) == pytest.approx(100, rel=0.02)
+
+
+def test_weights_draw_in_proportion_within_each_stratum():
+    weights, strata = [0, 1, 3, 1e-30, 0, 1e-30], [0, 0, 0, 1, 1, 1]
+    for options, expected in ({}, [0, 2, 6, 0, 0, 0]), ({"strata": strata}, [0, 1, 3, 2, 0, 2]):
+        dataset = BootstrapDataset(
+            range(6), None, 1, 80000, 1, scheme="replacement", weights=weights, **options
+        )
+        assert numpy.bincount(dataset[0], minlength=6) / 10000 == pytest.approx(expected, abs=0.06)
+
+
+def test_moving_blocks_are_runs_that_avoid_the_held_out_rows():
+    assert held_out(view("moving")).tolist() == list(range(873, N))
+    dataset = view("moving", 300, validation_size=0, validation_rows=numpy.r_[12:990, 1000])
+    blocks = next(epochs(dataset, 1)).reshape(-1, 10)
+    assert (numpy.diff(blocks) == 1).all()
+    assert set(blocks[:, 0]) == {0, 1, 2, 990}
+
+
+def test_out_of_bag_of_an_item_and_an_epoch():
+    dataset = view("replacement")
+    first, _ = epochs(dataset, 2)
+    training = set(ROWS) - set(held_out(dataset))
+    assert set(dataset.out_of_bag(epoch=0)) == training - set(first.ravel())
+    assert set(dataset.out_of_bag(-2, epoch=0)) == training - set(first[6])
+    assert set(dataset.out_of_bag(1)) == training - set(dataset.indices(1))
+    assert (dataset.n_virtual_batches, dataset.virtual_batch_size, dataset.real_batch_size) == (
+        8,
+        100,
+        10,
+    )
+
+
+def standard_error(values, block=1, **options):
+    options = {"scheme": "replacement", **options}
+    dataset = BootstrapDataset(values, None, 3000, len(values), block, **options)
+    return numpy.std([dataset[i].mean() for i in range(3000)])
+
+
+def test_standard_errors_agree_with_their_closed_forms():
+    chance = numpy.random.RandomState(0)
+    labels = numpy.arange(1200) // 20
+    values = chance.randn(60)[labels] * 2 + chance.randn(1200)
+    means = values.reshape(60, 20).mean(1)
+    moving = numpy.convolve(values, numpy.ones(40) / 40, "valid")
+    for found, exact in [
+        (standard_error(values), values.std() / 1200**0.5),
+        (standard_error(values, strata=labels), (values - means[labels]).std() / 1200**0.5),
+        (standard_error(values, groups=labels), means.std() / 60**0.5),
+        (standard_error(values, 40, scheme="moving"), moving.std() / 30**0.5),
+    ]:
+        assert found == pytest.approx(exact, rel=0.04)
+
+
+def test_the_standard_error_of_an_autocorrelated_series_is_archs_and_of_a_plain_one_scipys():
+    arch, stats = pytest.importorskip("arch.bootstrap"), pytest.importorskip("scipy.stats")
+    noise = numpy.random.RandomState(0).randn(1050)
+    series = numpy.convolve(noise, 0.8 ** numpy.arange(51), "valid")
+    theirs = arch.MovingBlockBootstrap(25, series, seed=0).apply(numpy.mean, 3000).std()
+    assert standard_error(series, 25, scheme="moving") == pytest.approx(theirs, rel=0.05)
+    theirs = stats.bootstrap([noise], numpy.mean, random_state=0, method="basic").standard_error
+    assert standard_error(noise) == pytest.approx(theirs, rel=0.05)

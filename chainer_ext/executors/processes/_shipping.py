@@ -23,6 +23,8 @@ from chainer_ext.core import Array, seeding
 _originals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By token.
 _copies: dict[int, Any] = {}  # In a worker, by token.
 _tokens: dict[int, int] = {}  # In a worker, by the id of the copy.
+_shared: dict[int, IO[bytes]] = {}  # By the id of the array.
+_MOST_SHARED = 64  # The fork server takes 256 descriptors in all.
 
 
 def _global_generator(name: str) -> object:
@@ -57,6 +59,8 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
             offset = value.ctypes.data - whole.ctypes.data
             view = value.shape, value.dtype, offset, value.strides, value.flags.writeable
             return _view, (whole, type(value), *view)
+        if _is_large_and_immutable(value) and (id(value) in _shared or len(_shared) < _MOST_SHARED):
+            return _open_shared, (reduction.DupFd(_share(value)), value.shape, value.dtype)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, (type, FunctionType)):
             self.copied[id(value)] = _originals[id(value)] = value
@@ -92,6 +96,28 @@ def _view(
     view = numpy.ndarray(shape, dtype, whole.ravel("K"), offset, strides).view(kind)
     view.flags.writeable = writeable
     return view
+
+
+def _is_large_and_immutable(value: Any) -> bool:
+    base = getattr(value, "base", None) if type(value) is numpy.ndarray else None
+    is_frozen = type(base) is bytes
+    return is_frozen and value.nbytes >= 1 << 20 and value.flags.c_contiguous
+
+
+def _share(array: Array) -> int:
+    """Writes an array once, for all workers to map, as they would share it after a fork."""
+    if (key := id(array)) not in _shared:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        array.tofile(file)
+        file.flush()
+        _shared[key] = file
+        weakref.finalize(array, lambda: _shared.pop(key).close())
+    return _shared[key].fileno()
+
+
+def _open_shared(descriptor: Any, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> Array:
+    with open(descriptor.detach(), "rb") as file:
+        return numpy.ndarray(shape, dtype, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 class JobFile:

@@ -1,0 +1,54 @@
+"""A column of arrays whose first axis varies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy
+
+from chainer_ext.core import Array, Indices
+
+_LONG = 1024  # Bytes of a row from which a copy of each is quicker than one gather of all.
+
+
+class Ragged:
+    """Row i is ``values[starts[i] : starts[i] + lengths[i]]``.
+
+    Args:
+        starts: None if the rows lie end to end in memory of their own.
+    """
+
+    __slots__ = ("_is_compact", "lengths", "starts", "values")
+
+    def __init__(self, values: Array, starts: Indices | None, lengths: Indices) -> None:
+        self._is_compact = starts is None
+        self.values, self.lengths = values, lengths
+        self.starts = lengths.cumsum() - lengths if starts is None else starts
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Array]:
+        stops = self.starts + self.lengths
+        return map(self.values.__getitem__, map(slice, self.starts.tolist(), stops.tolist()))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Ragged, (self.compact().values, None, self.lengths)
+
+    def compact(self) -> Ragged:
+        if self._is_compact:
+            return self
+        return Ragged(numpy.concatenate(list(self), dtype=self.values.dtype), None, self.lengths)
+
+    def padded(self, padding: object) -> Array:
+        values, longest = self.values, int(self.lengths.max())
+        fill = numpy.asarray(padding).astype(values.dtype)
+        if not longest or longest * values.strides[0] > _LONG:
+            result = numpy.empty((len(self), longest, *values.shape[1:]), values.dtype)
+            for target, row in zip(result, self):
+                target[: len(row)], target[len(row) :] = row, fill
+            return result
+        steps = numpy.arange(longest)
+        result = values.take(self.starts[:, None] + steps, 0, None, "clip")
+        result[steps >= self.lengths[:, None]] = fill
+        return result

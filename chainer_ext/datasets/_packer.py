@@ -1,0 +1,177 @@
+"""Appends batches of examples to flat columns."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import IO, Any
+
+import numpy
+
+from chainer_ext.core import Array, Example, checks
+from chainer_ext.datasets._packed import PackedDataset
+from chainer_ext.datasets._packed_columns import NUMBERS, Field
+
+HEADER = 4096  # Bytes kept free for the header of a .npy file, whose shape is known last.
+_KINDS: dict[type, str] = {
+    **{kind: kind.__name__ for kind in (bool, int, float, complex, str, bytes)},
+    **{numpy.str_: "str", numpy.bytes_: "bytes", numpy.ndarray: "array", numpy.memmap: "array"},
+}
+#: The kind of a value, its dtype, and its shape with None for the first axis of an array.
+_Form = tuple[Any, ...]
+
+
+def _form(value: Example) -> _Form:
+    kind = _KINDS.get(type(value)) or ("scalar" if isinstance(value, numpy.generic) else None)
+    if kind not in ("array", "scalar"):
+        return (kind,)
+    if value.dtype.hasobject or not value.dtype.itemsize:
+        return (None,)
+    return (kind, value.dtype, value.shape[1:]) if value.ndim else (kind, value.dtype)
+
+
+def _show(value: Example) -> str:
+    form = (
+        f" of dtype {value.dtype} and shape {value.shape}" if type(value) is numpy.ndarray else ""
+    )
+    size = f" of {len(value)}" if type(value) in (tuple, dict) else ""
+    keys = f" with keys {checks.brief(list(value))}" if type(value) is dict else ""
+    return f"a {type(value).__name__}{form}{keys or size}"
+
+
+def _unlike(index: int, value: Example, first: str) -> TypeError:
+    if type(value) in (tuple, dict) or _form(value)[0]:
+        return TypeError(
+            f"the example at index {index} has {_show(value)} where the first has {first}: only "
+            "the first axis of an array may vary in a packed dataset"
+        )
+    return TypeError(
+        f"the example at index {index} has {_show(value)}, but pack keeps only arrays, numbers, "
+        "strings and bytes, alone or in tuples or dicts"
+    )
+
+
+class _FieldWriter:
+    def __init__(self, first: Example, new_file: Callable[[], IO[bytes]]) -> None:
+        self._form, self._first = _form(first), _show(first)
+        self.kind, *rest = self._form
+        if self.kind is None:
+            raise _unlike(0, first, "")
+        self._dtype = numpy.dtype(rest[0] if rest else NUMBERS.get(self.kind, "u1"))
+        self._is_sized = len(rest) == 2 or self.kind in ("str", "bytes")
+        self._tail = rest[1] if len(rest) == 2 else ()
+        self._sizes: set[int] = set()  # At most two, which shows that they vary.
+        self._end = 0
+        self.files = new_file(), new_file()
+        for file in self.files:
+            file.write(bytes(HEADER))
+        self.files[1].write(bytes(8))
+
+    def extend(self, values: Sequence[Example], start: int) -> None:
+        is_plain = len(self._form) == 1 and len(set(map(type, values))) == 1
+        for offset, form in enumerate(map(_form, values[:1] if is_plain else values)):
+            if form != self._form:
+                raise _unlike(start + offset, values[offset], self._first)
+        if self.kind == "int" and not -(2**63) <= min(values) <= max(values) < 2**63:
+            offset = next(i for i, value in enumerate(values) if not -(2**63) <= value < 2**63)
+            raise TypeError(f"the example at index {start + offset} has an int beyond 64 bits")
+        if not self._is_sized:
+            self.files[0].write(numpy.array(values, self._dtype).view("u1").data)
+            return
+        if self.kind == "str":
+            values = [text.encode("utf-8", "surrogatepass") for text in values]
+        if self.kind != "array":
+            self.files[0].writelines(values)
+        elif values[0].nbytes < 4096:
+            self.files[0].write(_bytes_of(numpy.concatenate(values, dtype=self._dtype)))
+        else:
+            self.files[0].writelines(map(_bytes_of, values))
+        sizes = list(map(len, values))
+        self._sizes = {min(*self._sizes, *sizes, sizes[0]), max(*self._sizes, *sizes, sizes[0])}
+        ends = numpy.cumsum(sizes, dtype="<i8") + self._end
+        self.files[1].write(ends.data)
+        self._end = int(ends[-1])
+
+    def forms(self, length: int) -> list[tuple[numpy.dtype[Any], tuple[int, ...]]]:
+        """The dtype and the shape of the values, and those of the offsets if they are needed."""
+        if not self._is_sized or (self.kind == "array" and len(self._sizes) == 1):
+            return [(self._dtype, (length, *self._sizes, *self._tail))]
+        return [(self._dtype, (self._end, *self._tail)), (numpy.dtype("<i8"), (length + 1,))]
+
+
+def _bytes_of(array: Array) -> memoryview:
+    return array.ravel().view("u1").data
+
+
+class Packer:
+    """Packs in memory. Use it in a ``with`` block."""
+
+    def __init__(self) -> None:
+        self._writers: list[_FieldWriter] = []
+        self._open_files = ExitStack()
+        self._length = 0
+
+    def __enter__(self) -> Packer:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError):  # Flushing what is thrown away can fail again on a full disk.
+            self._open_files.close()
+
+    def _new_file(self) -> IO[bytes]:
+        return io.BytesIO()
+
+    @property
+    def size(self) -> int:
+        """The bytes of values so far."""
+        return sum(writer.files[0].tell() - HEADER for writer in self._writers)
+
+    def extend(self, examples: Sequence[Example]) -> None:
+        if not self._length:
+            self._structure = self._plan(examples[0])
+        for number, values in self._split(self._structure, examples):
+            self._writers[number].extend(values, self._length)
+        self._length += len(examples)
+
+    def _plan(self, value: Example) -> Any:
+        if type(value) is tuple:
+            return {"items": list(map(self._plan, value))}
+        if type(value) is not dict:
+            self._writers.append(_FieldWriter(value, self._new_file))
+            return len(self._writers) - 1
+        for key in (key for key in value if type(key) not in (str, int)):
+            raise TypeError(f"the example at index 0 has a key that is {_show(key)}, not a string")
+        return {"keys": list(value), "items": list(map(self._plan, value.values()))}
+
+    def _split(
+        self, structure: Any, values: Sequence[Example]
+    ) -> Iterator[tuple[int, Sequence[Example]]]:
+        if type(structure) is int:
+            yield structure, values
+            return
+        kind, keys = (
+            (dict, structure["keys"])
+            if "keys" in structure
+            else (tuple, range(len(structure["items"])))
+        )
+        for offset, value in enumerate(values):
+            if (
+                type(value) is not kind
+                or len(value) != len(keys)
+                or (kind is dict and set(value) != set(keys))
+            ):
+                first = _show(dict.fromkeys(keys) if kind is dict else tuple(keys))
+                raise _unlike(self._length + offset, value, first)
+        for key, item in zip(keys, structure["items"]):
+            yield from self._split(item, [value[key] for value in values])
+
+    def finish(self) -> PackedDataset:
+        fields = []
+        for writer in self._writers:
+            arrays: list[Any] = [
+                numpy.ndarray(shape, dtype, file.getvalue(), HEADER)  # type: ignore[attr-defined]
+                for file, (dtype, shape) in zip(writer.files, writer.forms(self._length))
+            ]
+            fields.append(Field(writer.kind, arrays[0], arrays[1] if arrays[1:] else None))
+        return PackedDataset._in_memory(self._structure, fields, self._length)

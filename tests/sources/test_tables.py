@@ -1,0 +1,123 @@
+"""Each kind of column gives the batches that plain arrays give."""
+
+import tracemalloc
+
+import numpy
+import pytest
+from pytest import importorskip as need
+from support import assert_same
+
+import chainer_ext
+from chainer_ext import BootstrapDataset, concat_examples, make_iterators
+
+X = numpy.random.RandomState(0).rand(30, 3).astype("f").round(0) * numpy.float32([1, 2, 3])
+T = numpy.arange(30, dtype="i2")
+NAMED = dict(zip("abc", X.T))
+INDEX = numpy.random.RandomState(0).permutation(30)
+
+
+def on_disk(library, folder, x=X, t=T):
+    if library == "h5py":
+        file = need("h5py").File(folder / "data.h5", "w")
+        return [file.create_dataset(name, data=each) for name, each in {"x": x, "t": t}.items()]
+    arrays = []
+    for name, each in {"x": x, "t": t}.items():
+        form = {"shape": each.shape, "dtype": each.dtype, "chunks": (7, *each.shape[1:])}
+        arrays.append(need("zarr").open(str(folder / name), mode="w", **form))
+        arrays[-1][:] = each
+    return arrays
+
+
+KINDS = {
+    "pandas": lambda _: (need("pandas").DataFrame(X, INDEX), need("pandas").Series(T, INDEX)),
+    "nullable": lambda _: (
+        need("pandas").DataFrame(NAMED).astype({"a": "Int8", "b": "Float32"}),
+        need("pandas").Series(T, INDEX, "Int16"),
+    ),
+    "categorical": lambda _: (X, need("pandas").Series(T, INDEX).astype("category")),
+    "polars": lambda _: (need("polars").DataFrame(NAMED), need("polars").Series(T)),
+    "polars arrays": lambda _: (need("polars").Series(X), T),
+    "arrow": lambda _: (
+        need("pyarrow").table(NAMED),
+        need("pyarrow").chunked_array([T[:9], T[9:]]),
+    ),
+    "arrow lists": lambda _: (
+        need("pyarrow").FixedSizeListArray.from_arrays(X.ravel(), 3),
+        need("pyarrow").array(T),
+    ),
+    "sparse matrix": lambda _: (need("scipy.sparse").coo_matrix(X), T),
+    "sparse array": lambda _: (need("scipy.sparse").csc_array(X), T),
+    "h5py": lambda folder: on_disk("h5py", folder),
+    "zarr": lambda folder: on_disk("zarr", folder),
+}
+WORKERS = [{}, {"n_processes": 2}, {"n_threads": 2}]
+
+
+def batches(data, **options):
+    with make_iterators(data, None, 40, seed=0, **options)[0] as iterator:
+        return [concat_examples(iterator.next()) for _ in range(2)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_in_iterators_and_in_a_bootstrap_view(kind, tmp_path):
+    x, t = KINDS[kind](tmp_path)
+    for options in WORKERS:
+        assert_same(batches((x, t), **options), batches((X, T)))
+        assert_same(
+            batches({"x": x, "t": t}, converter=concat_examples, **options),
+            batches({"x": X, "t": T}),
+        )
+    assert_same(batches(x), batches(X))
+    views = [
+        BootstrapDataset([a], b, 3, 12, 1, 5, scheme="replacement", groups=b)
+        for a, b in [(x, t), (X, T)]
+    ]
+    assert_same(*[view[:] + view.validation[:] for view in views])
+
+
+@pytest.mark.parametrize("library", ["h5py", "zarr"])
+def test_arrays_on_disk_reach_spawned_workers(library, tmp_path):
+    found = batches(tuple(on_disk(library, tmp_path)), n_processes=1, start_method="spawn")
+    assert_same(found, batches((X, T)))
+
+
+@pytest.mark.parametrize("library", ["h5py", "zarr"])
+def test_arrays_on_disk_are_read_on_demand(library, tmp_path):
+    x, t = on_disk(library, tmp_path, numpy.ones((1000, 2000)), numpy.arange(1000))
+    tracemalloc.start()
+    assert BootstrapDataset(x, t, 1, 4, 2)[0][0].sum() == 8000
+    assert len(make_iterators((x, t), None, 4)[0].next()) == 4
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4e6
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_nulls_are_refused_by_the_columns_name_unless_it_is_of_floats(library):
+    module = need(library)
+    data = {"size": [0.5, None], "age": [1, None], "town": ["x", None], "sick": [True, None]}
+    frame = module.table(data) if library == "pyarrow" else module.DataFrame(data)
+    frame = frame.convert_dtypes() if library == "pandas" else frame
+    assert numpy.isnan(make_iterators(frame["size"], None, 2, shuffle=False)[0].next()[1])
+    with pytest.raises(ValueError, match=r"features\['age'\] has 1 nulls"):
+        BootstrapDataset(frame, None, 1, 1, 1)
+    for name in ("age", "town", "sick"):
+        with pytest.raises(ValueError, match=f"train\\['{name}'\\] has 1 nulls"):
+            make_iterators({name: frame[name]}, None, 1)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda rows: BootstrapDataset(rows, numpy.arange(9999), 1, 1, 1),
+        lambda rows: BootstrapDataset(numpy.arange(9999), None, 1, 1, 1, strata=rows),
+        lambda rows: make_iterators((rows, 3), None, 1),
+        lambda rows: make_iterators((*map(list, rows), []), None, 1),
+        lambda rows: chainer_ext.SerialIterator(set(range(9999)), 1),
+        lambda rows: chainer_ext.EpochCounter([rows]),
+    ],
+)
+def test_an_error_never_prints_the_data(call):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        call([numpy.zeros(3)] * 9999)
+    assert len(str(caught.value)) < 400
