@@ -3,22 +3,29 @@
 import functools
 import importlib.util
 import itertools
-from concurrent.futures import ProcessPoolExecutor
 
 import chainer
 import numpy
 
 import chainer_ext
 
-WORKERS = 2
+CLASSES = {"serial": "Serial", "threads": "Multithread", "processes": "Multiprocess"}
 
 
-def _chainer(classes, converter, on_iterator, dataset, workload, shuffle):
-    options = {"converter": converter} if on_iterator and workload.collate else {}
-    if not workload.serial:
-        options.update(n_processes=WORKERS, n_prefetch=workload.n_prefetch)
-    kind = classes[not workload.serial]
-    with kind(dataset, workload.batch_size, shuffle=shuffle, **options) as iterator:
+def iterate(module, kind, stacker, on_iterator, dataset, workload, shuffle):
+    """`module` has the iterator's class, and `stacker` the converter."""
+    converter = stacker.concat_examples
+    if workload.padding is not None:
+        converter = functools.partial(converter, padding=workload.padding)
+    options = {
+        "serial": {},
+        "threads": {"n_threads": workload.n_threads},
+        "processes": {"n_processes": workload.n_processes, "n_prefetch": workload.n_prefetch},
+    }[kind]
+    if on_iterator and workload.collate:
+        options["converter"] = converter
+    make = getattr(module, f"{CLASSES[kind]}Iterator")
+    with make(dataset, workload.batch_size, shuffle=shuffle, **options) as iterator:
         while True:
             batch = iterator.next()
             yield converter(batch, None) if workload.collate else batch[0]
@@ -35,17 +42,26 @@ class Batches:
     """A whole batch for a list of indices: the quickest way to feed most peers."""
 
     def __init__(self, dataset, workload):
-        self.dataset, self.serial, self.collate = dataset, workload.serial, workload.collate
+        self.dataset, self.collate, self.padding = dataset, workload.collate, workload.padding
 
     def __len__(self):
         return len(self.dataset)
 
     def __getitem__(self, indices):
-        if self.serial:
-            indices = numpy.asarray(indices)
+        if type(self.dataset) is chainer.datasets.TupleDataset:
             return tuple([column.take(indices, 0) for column in self.dataset._datasets])
+        if hasattr(self.dataset, "load_batch"):
+            return self.dataset.load_batch(indices)
         rows = [self.dataset[i] for i in indices]
+        if self.padding is not None:
+            return tuple(map(self._pad, zip(*rows)))
         return tuple(map(numpy.array, zip(*rows))) if self.collate else rows[0]
+
+    def _pad(self, rows):
+        lengths = numpy.array(list(map(len, rows)))
+        padded = numpy.full((len(rows), lengths.max()), self.padding, rows[0].dtype)
+        padded[numpy.arange(padded.shape[1]) < lengths[:, None]] = numpy.concatenate(rows)
+        return padded
 
 
 def bare(dataset, workload, shuffle):
@@ -56,20 +72,15 @@ def _unchanged(batch):
     return batch
 
 
-def _torch(dataset, workload, shuffle, workers, whole_batches, tensors):
+def _torch(dataset, workload, shuffle, workers, tensors):
     from torch.utils import data
 
-    options = {"num_workers": workers, "persistent_workers": bool(workers)}
+    workers *= workload.n_processes
+    options = {"num_workers": workers, "collate_fn": None if tensors else _unchanged}
     if workers:
         options["prefetch_factor"] = max(2, workload.n_prefetch // workers)
-    if whole_batches:
-        sampler = index_batches(dataset, workload, shuffle)
-        options.update(batch_size=None, sampler=sampler, collate_fn=None if tensors else _unchanged)
-        loader = data.DataLoader(Batches(dataset, workload), **options)
-    else:
-        size = workload.batch_size if workload.collate else None
-        loader = data.DataLoader(dataset, size, shuffle, **options)
-    for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+    sampler = index_batches(dataset, workload, shuffle)
+    for batch in data.DataLoader(Batches(dataset, workload), None, sampler=sampler, **options):
         if tensors and workload.collate:
             batch = tuple([tensor.numpy() for tensor in batch])
         elif tensors:
@@ -82,31 +93,24 @@ def _grain(dataset, workload, shuffle, workers, threads):
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
-    count = 20 * len(dataset) // workload.batch_size
+    threads *= workload.n_threads
+    count = 3 * len(dataset) // workload.batch_size
     batches = numpy.array(list(itertools.islice(index_batches(dataset, workload, shuffle), count)))
     source = grain.MapDataset.source(batches).repeat().map(Batches(dataset, workload).__getitem__)
     loader = source.to_iter_dataset(grain.ReadOptions(threads, 4 * threads))
     if workers:
-        loader = loader.mp_prefetch(grain.MultiprocessingOptions(workers, 4))
+        loader = loader.mp_prefetch(grain.MultiprocessingOptions(workload.n_processes, 4))
     yield from loader
 
 
-_forked = {}
-
-
-def _load_forked(indices):
-    return _forked["batches"][indices]
-
-
-def _spdl(dataset, workload, shuffle, threads, processes=False):
+def _spdl(dataset, workload, shuffle, threads=0):
     from spdl.pipeline import PipelineBuilder
 
-    _forked["batches"] = Batches(dataset, workload)
-    executor = ProcessPoolExecutor(WORKERS) if processes else None
+    threads = threads or workload.n_threads
     pipeline = (
         PipelineBuilder()
         .add_source(index_batches(dataset, workload, shuffle))
-        .pipe(_load_forked, concurrency=2 * threads, executor=executor, output_order="input")
+        .pipe(Batches(dataset, workload).__getitem__, concurrency=2 * threads, output_order="input")
         .add_sink(8)
         .build(num_threads=threads, use_thread_output_queue=True)
     )
@@ -118,7 +122,9 @@ def _spdl_shared(dataset, workload, shuffle):
     from spdl.pipeline import SharedMemorySegmentPool, iterate_in_subprocess
 
     def share(number):
-        indices = itertools.islice(index_batches(dataset, workload, shuffle), number, None, WORKERS)
+        indices = itertools.islice(
+            index_batches(dataset, workload, shuffle), number, None, workload.n_processes
+        )
         return map(Batches(dataset, workload).__getitem__, indices)
 
     shares = [
@@ -127,58 +133,47 @@ def _spdl_shared(dataset, workload, shuffle):
             mp_context="fork",
             arena=SharedMemorySegmentPool(segment_size=24 << 20, count=8),
         )
-        for number in range(WORKERS)
+        for number in range(workload.n_processes)
     ]
     for iterator in itertools.cycle([iter(share) for share in shares]):
         yield next(iterator)
 
 
-_STOCK = chainer.iterators.SerialIterator, chainer.iterators.MultiprocessIterator
-_OURS = (
-    chainer_ext.ToggleableShufflingSerialIterator,
-    chainer_ext.ToggleableShufflingMultiprocessIterator,
-)
-partial = functools.partial
-CHAINER = {
-    "stock": partial(_chainer, _STOCK, chainer.dataset.concat_examples, False),
-    "step 1": partial(_chainer, _OURS, chainer.dataset.concat_examples, False),
-    "step 2": partial(_chainer, _OURS, chainer_ext.concat_examples, False),
-    "step 3": partial(_chainer, _OURS, chainer_ext.concat_examples, True),
+#: By (way, class). "swapped" changes the class alone, and "stacked" the updater's converter too.
+ITERATORS = {
+    (way, kind): functools.partial(iterate, module, kind, stacker, on_iterator)
+    for way, (module, stacker, on_iterator) in {
+        "Chainer": (chainer.iterators, chainer.dataset, False),
+        "swapped": (chainer_ext, chainer.dataset, False),
+        "stacked": (chainer_ext, chainer_ext, False),
+        "ours": (chainer_ext, chainer_ext, True),
+    }.items()
+    for kind in CLASSES
 }
 #: For each peer: the module to import before the clock starts, and its settings.
 _PEERS = {
     "PyTorch": (
         "torch",
         {
-            "workers, default collate": partial(
-                _torch, workers=WORKERS, whole_batches=False, tensors=True
-            ),
-            "workers, batch sampler": partial(
-                _torch, workers=WORKERS, whole_batches=True, tensors=True
-            ),
-            "workers, NumPy batches": partial(
-                _torch, workers=WORKERS, whole_batches=True, tensors=False
-            ),
-            "no workers, NumPy batches": partial(
-                _torch, workers=0, whole_batches=True, tensors=False
-            ),
+            "workers": functools.partial(_torch, workers=True, tensors=True),
+            "workers, NumPy": functools.partial(_torch, workers=True, tensors=False),
+            "inline": functools.partial(_torch, workers=False, tensors=False),
         },
     ),
     "Grain": (
         "grain",
         {
-            "workers": partial(_grain, workers=WORKERS, threads=0),
-            "threads": partial(_grain, workers=0, threads=WORKERS),
-            "no workers": partial(_grain, workers=0, threads=0),
+            "workers": functools.partial(_grain, workers=True, threads=False),
+            "threads": functools.partial(_grain, workers=False, threads=True),
+            "inline": functools.partial(_grain, workers=False, threads=False),
         },
     ),
     "SPDL": (
         "spdl",
         {
-            "threads": partial(_spdl, threads=WORKERS),
-            "one thread": partial(_spdl, threads=1),
-            "process pool": partial(_spdl, threads=WORKERS, processes=True),
-            "subprocesses, shared memory": _spdl_shared,
+            "threads": _spdl,
+            "one thread": functools.partial(_spdl, threads=1),
+            "workers": _spdl_shared,
         },
     ),
 }

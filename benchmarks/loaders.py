@@ -1,13 +1,16 @@
-"""Compares ours, stock Chainer, and whichever of PyTorch, Grain and SPDL are installed."""
+"""Compares ours, Chainer's iterators, and whichever of PyTorch, Grain and SPDL are installed."""
 
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Before NumPy loads.
 
 import argparse
-import contextlib
+import json
 import multiprocessing
 import platform
+import sys
+import tempfile
+from contextlib import ExitStack, closing
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -15,99 +18,147 @@ from statistics import median
 
 import measure
 import numpy
-from contenders import CHAINER, PEERS, bare
+from contenders import ITERATORS, PEERS, bare
+from tqdm import tqdm
 from workloads import WORKLOADS, fashion_mnist
 
 
-def take_turns(entrants, rounds):
-    """The examples a second of each entrant in each round."""
-    with contextlib.ExitStack() as stack:
-        runners = {
-            name: stack.enter_context(measure.Runner(*run)) for name, run in entrants.items()
+def compare(name, dataset, workload, args):
+    """Returns the examples a second of each (way, setting) in each round, and peak memory."""
+    packed = workload.packed(dataset) if workload.packed else dataset
+    entrants = {
+        key: (contender, packed if key[0] == "ours" else dataset, None)
+        for key, contender in ITERATORS.items()
+        if key[0] in args.ways
+    }
+    if workload.start_method == "fork":
+        forms = {
+            "": dataset,
+            **({" + cache": workload.by_hand(dataset)} if workload.by_hand and args.peers else {}),
         }
-        turns = [{name: each.ask() for name, each in runners.items()} for _ in range(rounds + 1)]
-    return {name: [turn[name] for turn in turns[1:]] for name in entrants}
+        for peer in args.peers:
+            module, settings = PEERS[peer]
+            for suffix, data in forms.items():
+                entrants.update(
+                    {(peer + suffix, label): (settings[label], data, module) for label in settings}
+                )
 
+    def checksums(contender, data, module):
+        with closing(
+            measure.Runner(partial(measure.checksums, contender, data, workload), module)
+        ) as runner:
+            return runner.ask()
 
-def compare(dataset, workload, peers, rounds, seconds):
-    """Returns, for each contender, its rate in each round, its start-up time and its memory."""
+    def timed(contender, data, _):
+        return partial(measure.speeds, contender, data, workload, args.seconds)
 
-    def timed(contender, module):
-        return partial(measure.speeds, contender, dataset, workload, seconds), module
-
-    def delivered(contender, module=None):
-        return measure.first_value(
-            partial(measure.first_batches, contender, dataset, workload), module
-        )
-
-    chosen = {name: (contender, None, "") for name, contender in CHAINER.items()}
-    for name, (module, settings) in peers.items():
-        trial = {label: timed(contender, module) for label, contender in settings.items()}
-        rates = take_turns(trial, max(rounds // 5, 1))
-        best = max(rates, key=lambda label, rates=rates: median(rates[label]))
-        chosen[name] = settings[best], module, best
-
-    expected, results, entrants = delivered(bare), {"limit": {}}, {}
-    for name, (contender, module, label) in chosen.items():
-        numpy.testing.assert_equal(delivered(contender, module), expected, f"{name}'s data differs")
-        entrants[name] = timed(contender, module)
-        results[name] = {
-            "label": label,
-            "wait": median(measure.first_value(*entrants[name]) for _ in range(3)),
-            "memory": measure.peak_memory(*entrants[name]),
-        }
-    entrants["limit"] = (partial(measure.limits, dataset, workload, seconds),)
-    rates = take_turns(entrants, rounds)
-    for name, result in results.items():
-        result.update(rates=rates[name], ratios=numpy.divide(rates[name], rates["stock"]))
-    return results
-
-
-def print_table(title, table, names, cell):
-    print(f"\n{title}\n\n| Workload | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
-    for workload, results in table.items():
-        print(f"| {workload} | {' | '.join(cell(name, results[name]) for name in names)} |")
-
-
-def speed_cell(name, result):
-    if name == "stock":
-        return f"{median(result['rates']):,.0f}/s"
-    low, middle, high = numpy.percentile(result["ratios"], [25, 50, 75])
-    return f"{middle:.2f} ({low:.1f}-{high:.1f})"
-
-
-def print_targets(table):
-    print("\nTargets\n")
-    for workload, results in table.items():
-
-        def over(name, other, results=results):
-            return median(numpy.divide(results[name]["rates"], results[other]["rates"]))
-
-        goals = [("step 1 / stock", over("step 1", "stock"), 0.95)]
-        if WORKLOADS[workload].target:
-            goals.append(("step 2 / stock", over("step 2", "stock"), WORKLOADS[workload].target))
-        if WORKLOADS[workload].serial:
-            goals.append(("step 3 / limit", over("step 3", "limit"), 0.8))
-        goals += [
-            (f"step 3 / {peer}", over("step 3", peer), 1) for peer in PEERS if peer in results
+    with ExitStack() as stack:
+        runners, bar = {}, partial(tqdm, leave=False, disable=None)
+        for key in bar(entrants, f"{name}: setting up"):
+            runners[key] = stack.enter_context(
+                closing(measure.Runner(timed(*entrants[key]), entrants[key][2]))
+            )
+            runners[key].ask()
+        # Each peer goes on in its best setting only.
+        for way in {way for way, _ in entrants} - set(args.ways):
+            trial = {
+                key: runners[key].ask() + runners[key].ask() for key in runners if key[0] == way
+            }
+            for key in sorted(trial, key=trial.get)[:-1]:
+                runners.pop(key).close()
+        expected = checksums(bare, dataset, None)
+        for key in bar(runners, f"{name}: checking"):
+            if checksums(*entrants[key]) != expected:
+                sys.exit(f"{key} delivers other data on {name}")
+        if name.startswith(("arrays", "jpeg", "training")):
+            limit = partial(measure.limits, dataset, workload, args.seconds)
+            runners["limit", ""] = stack.enter_context(closing(measure.Runner(limit)))
+            runners["limit", ""].ask()
+        turns = [
+            {key: runners[key].ask() for key in runners} for _ in bar(range(args.rounds), name)
         ]
-        for what, value, goal in goals:
-            verdict = "" if value >= goal else ": MISSED"
-            print(f"{workload:9}{what:17}{value:6.2f}, target {goal}{verdict}")
+    rates = {key: numpy.array([turn[key] for turn in turns]) for key in runners}
+    memory = [
+        measure.peak_memory(timed(*entrants[way, "processes"])) for way in ("Chainer", "ours")
+    ]
+    return rates, memory
 
 
-def draw(table, names, path):
+def best(rates, way):
+    return max(
+        (key for key in rates if key[0] == way), key=lambda key: median(rates[key]), default=None
+    )
+
+
+def summarize(rates, memory):
+    """Medians of the ratios within each round."""
+
+    def over(key, other):
+        return median(rates[key] / rates[other])
+
+    baseline, ours = best(rates, "Chainer"), best(rates, "ours")
+    return {
+        "baseline": [baseline[1], median(rates[baseline])],
+        "class": ours[1],
+        "quartiles": numpy.percentile(rates[ours] / rates[baseline], [25, 75]).tolist(),
+        "multiples": {way: over(best(rates, way), baseline) for way, _ in rates},
+        "ours over": {
+            "baseline": over(ours, baseline),
+            **{way: over(ours, best(rates, way)) for way, _ in rates},
+        },
+        "twins": {
+            f"{key[0]} {key[1]}": over(key, ("Chainer", key[1]))
+            for key in rates
+            if key[0] in ("swapped", "stacked")
+        },
+        "settings": {way: label for way, label in rates if way.split()[0] in PEERS},
+        "MB": [round(size / 1e6) for size in memory],
+    }
+
+
+def row(name, result, peers):
+    multiples, (kind, speed) = result["multiples"], result["baseline"]
+
+    def cell(way):
+        cached = f" / {multiples[way + ' + cache']:.1f}" if way + " + cache" in multiples else ""
+        return f"{multiples[way]:.2f}{cached}" if way in multiples else ""
+
+    ours = "**{:.2f}** ({:.1f}-{:.1f}), {}".format(
+        multiples["ours"], *result["quartiles"], result["class"]
+    )
+    cells = [name, f"{speed:,.0f}/s, {kind}", cell("swapped"), ours, *map(cell, [*peers, "limit"])]
+    return f"| {' | '.join(cells)} | {result['MB'][1]} / {result['MB'][0]} |"
+
+
+def misses(name, result):
+    goals = [(twin, ratio, 0.97) for twin, ratio in result["twins"].items()]
+    goals += [
+        (f"ours over {peer}", result["ours over"][peer], 1)
+        for peer in PEERS
+        if peer in result["ours over"]
+    ]
+    goals.append(("Chainer's memory over ours", result["MB"][0] / max(result["MB"][1], 1), 0.8))
+    if target := WORKLOADS[name].target:
+        goals.append((f"ours over the {target[1]}", result["ours over"][target[1]], target[0]))
+    return [
+        f"{name}: {what} is {value:.2f}, below {goal}"
+        for what, value, goal in goals
+        if value < goal
+    ]
+
+
+def draw(table, peers, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 5.5), layout="constrained")
-    colours = ["tab:blue" if "step" in n else "tab:orange" if n in PEERS else "grey" for n in names]
-    for number, (workload, results) in enumerate(table.items(), 1):
-        axes = figure.add_subplot(2, 3, number, title=workload)
-        bars = axes.barh(names, [median(results[name]["ratios"]) for name in names], color=colours)
-        axes.bar_label(bars, fmt="%.2f", padding=2)
+    figure, ways = Figure(figsize=(11, 5), layout="constrained"), ["Chainer", "ours", *peers]
+    colours = ["grey", "tab:blue", *["tab:orange"] * len(peers)]
+    for number, name in enumerate([name for name in table if "," not in name], 1):
+        axes = figure.add_subplot(2, 5, number, title=name, xticks=[])
+        bars = axes.barh(ways, [table[name]["multiples"][way] for way in ways], color=colours)
+        axes.bar_label(bars, fmt="%.1f", padding=2)
         axes.invert_yaxis()
-        axes.margins(x=0.2)
-    figure.suptitle("Examples a second, as multiples of stock Chainer (blue: chainer_ext)")
+        axes.margins(x=0.3)
+    figure.suptitle("Examples a second, as multiples of the best of Chainer's three iterators")
     figure.savefig(path, dpi=80)
 
 
@@ -115,40 +166,47 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--seconds", type=float, default=0.45, help="for each turn")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.25, help="for each turn")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument(
+        "--quick", action="store_true", help="two minutes: no peers, 3 short rounds"
+    )
     parser.add_argument("--chart", type=Path, default="result/performance.png")
     args = parser.parse_args()
     if not args.data.is_dir():
         parser.error(f"no Fashion-MNIST in {args.data}: install Debian's dataset-fashion-mnist")
     args.chart.parent.mkdir(parents=True, exist_ok=True)
+    args.peers = [] if args.no_peers or args.quick else list(PEERS)
+    args.ways = ["Chainer", "ours"] if args.quick else ["Chainer", "swapped", "stacked", "ours"]
+    if args.quick:
+        args.rounds, args.seconds = 3, 0.15
 
     multiprocessing.set_start_method("fork")
-    peers = {} if args.no_peers else PEERS
-    packages = ["numpy", *(module for module, _ in peers.values())]
+    tqdm.monitor_interval = 0  # No thread, as this process forks.
+    packages = ["numpy", *(PEERS[peer][0] for peer in args.peers)]
     versions = ", ".join(f"{package} {metadata.version(package)}" for package in packages)
-    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}", flush=True)
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {versions}\n")
+    columns = [
+        "Workload",
+        "Chainer's best",
+        "Class swapped",
+        "With `converter=`",
+        *args.peers,
+        "Limit",
+        "MB",
+    ]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
     data, table = fashion_mnist(args.data), {}
     for name in args.workloads:
-        workload = WORKLOADS[name]
-        table[name] = compare(workload.build(*data), workload, peers, args.rounds, args.seconds)
-
-    loaders = [*CHAINER, *peers]
-    print_table("Multiples of stock: median (quartiles)", table, [*loaders, "limit"], speed_cell)
-    print_table(
-        "Milliseconds to the first batch",
-        table,
-        loaders,
-        lambda _, r: f"{r['wait'] * 1e3:.0f}",
-    )
-    print_table(
-        "Peak MB beyond the dataset", table, loaders, lambda _, r: f"{r['memory'] / 1e6:.0f}"
-    )
-    if peers:
-        print_table("Best settings", table, list(peers), lambda _, r: r["label"])
-    print_targets(table)
-    draw(table, [*loaders, "limit"], args.chart)
+        with tempfile.TemporaryDirectory(dir=args.chart.parent) as folder:
+            dataset = WORKLOADS[name].build(*data, folder)
+            table[name] = summarize(*compare(name, dataset, WORKLOADS[name], args))
+        print(row(name, table[name], args.peers), flush=True)
+        args.chart.with_suffix(".json").write_text(json.dumps(table, indent=1))
+    missed = [line for name in table for line in misses(name, table[name])]
+    print("", *missed or ["Every target is met."], sep="\n")
+    draw(table, args.peers, args.chart)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,27 @@
 """Runs each contender in a process of its own, so that none inherits another's threads or heap."""
 
 import contextlib
-import copy
 import importlib
 import itertools
 import multiprocessing
 import os
 import signal
+import subprocess
 import time
 import traceback
 import warnings
+import zlib
 
+import chainer
+import numpy
 import psutil
-from contenders import WORKERS, bare
+from contenders import bare
 from workloads import mlp_update
+
+# Ends a process group once its input closes, which it does however the benchmark ends. Python's
+# resource tracker ignores SIGTERM, and then removes what a peer leaves in /dev/shm.
+_REAPER = "read line; kill -TERM -$0; kill -CONT -$0; sleep 1; kill -KILL -$0"
+_reapers = []
 
 
 class Runner:
@@ -27,23 +35,32 @@ class Runner:
         if (pid := os.fork()) == 0:
             try:
                 os.setsid()
+                for end in [self._pipe, *(reaper.stdin for reaper in _reapers)]:
+                    end.close()
                 warnings.simplefilter("ignore")
                 os.environ["PYTHONWARNINGS"] = "ignore"  # For the resource tracker.
                 if module:
                     importlib.import_module({"spdl": "spdl.pipeline"}.get(module, module))
                 values = generate()
-                theirs.send(None)
-                while theirs.recv():
-                    theirs.send(next(values))
+                with contextlib.suppress(EOFError, ConnectionError):
+                    while theirs.recv():
+                        theirs.send(next(values))
             except BaseException:
                 traceback.print_exc()
             os._exit(1)
         self._pid = pid
         theirs.close()
-        self._pipe.recv()
+        options = {
+            "stdin": subprocess.PIPE,
+            "stderr": subprocess.DEVNULL,
+            "start_new_session": True,
+        }
+        self._reaper = subprocess.Popen(["sh", "-c", _REAPER, str(pid)], **options)
+        _reapers[:] = [*(each for each in _reapers if each.poll() is None), self._reaper]
 
     def ask(self, meanwhile=None):
-        os.killpg(self._pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):  # It has yet to make its group.
+            os.killpg(self._pid, signal.SIGCONT)
         self._pipe.send(True)
         deadline = time.monotonic() + 120
         while not self._pipe.poll(0.05 if meanwhile else 5):
@@ -55,36 +72,21 @@ class Runner:
         os.killpg(self._pid, signal.SIGSTOP)
         return value
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        # Some peers cannot stop cleanly. Python's resource tracker ignores SIGTERM, and then
-        # removes what they leave in /dev/shm.
-        family = psutil.Process(self._pid).children(recursive=True)
-        os.killpg(self._pid, signal.SIGTERM)
-        os.killpg(self._pid, signal.SIGCONT)
-        os.waitpid(self._pid, 0)
-        psutil.wait_procs([p for p in family if _is_running(p)], timeout=0.3)
+    def close(self):
+        if not self._reaper.stdin.closed:
+            family = psutil.Process(self._pid).children(recursive=True)
+            self._reaper.stdin.close()
+            os.waitpid(self._pid, 0)
+            psutil.wait_procs(family, timeout=0.1)
 
 
-def first_value(generate, module=None):
-    with Runner(generate, module) as runner:
-        return runner.ask()
-
-
-def peak_memory(generate, module):
-    """The most bytes that a contender's processes add during its first two values."""
+def peak_memory(generate):
+    """The most bytes that a contender's processes add during its first two turns."""
     samples = [memory()]
-    with Runner(generate, module) as runner:
-        for _ in range(2):
+    with contextlib.closing(Runner(generate)) as runner:
+        for _ in range(3):
             runner.ask(lambda: samples.append(memory()))
     return max(samples) - samples[0]
-
-
-def _is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
 
 
 def memory():
@@ -100,46 +102,56 @@ def rate(batches, seconds):
     """Batches a second, after a warm-up."""
     for duration in (seconds / 3, seconds):
         began, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - began) < duration or count < 10:
+        while (elapsed := time.perf_counter() - began) < duration or count < 5:
             batch = next(batches)  # noqa: F841  Held while the next one loads, as in training.
             count += 1
     return count / elapsed
 
 
 def speeds(contender, dataset, workload, seconds):
-    """Yields the seconds to the first batch, and then examples a second for ever."""
+    """Sets the contender up, which is not timed, and then yields examples a second for ever."""
+    multiprocessing.set_start_method(workload.start_method, force=True)
     update = mlp_update()
-    began = time.perf_counter()
     batches = contender(dataset, workload, True)
-    next(batches)
-    yield time.perf_counter() - began
-    while not workload.epochs:
+    for _ in range(4 * workload.n_processes):  # Until every worker has started.
+        next(batches)
+    yield None
+    while not workload.steps:
         yield rate(batches, seconds) * workload.batch_size
-    steps = workload.epochs * len(dataset) // workload.batch_size
     while True:
         began = time.perf_counter()
-        for batch in itertools.islice(batches, steps):
+        for batch in itertools.islice(batches, workload.steps):
             update(batch)
-        yield steps * workload.batch_size / (time.perf_counter() - began)
+        yield workload.steps * workload.batch_size / (time.perf_counter() - began)
 
 
-def first_batches(contender, dataset, workload):
-    dataset.flip_rate = 0  # Loaders seed their workers differently.
-    batches = contender(dataset, workload, False)
-    yield [copy.deepcopy(next(batches)) for _ in range(4)]
+def checksums(contender, dataset, workload):
+    """Of the first batches, in order. They show that all contenders deliver the same data."""
+
+    def checksum(nest):
+        if isinstance(nest, numpy.ndarray):
+            return nest.shape, nest.dtype.name, zlib.crc32(nest.tobytes())
+        return list(map(checksum, nest))
+
+    if hasattr(dataset, "flip_rate"):
+        dataset.flip_rate = 0  # Loaders seed their workers differently.
+    yield checksum(itertools.islice(contender(dataset, workload, False), 3))
 
 
 def limits(dataset, workload, seconds):
-    """The bare gather; the model alone; or ``dataset[i]`` alone, on all the workers' cores."""
-    if workload.serial:
+    """The bare gather; the model alone; or ``dataset[i]`` alone, on both cores."""
+    if type(dataset) is chainer.datasets.TupleDataset:
         yield from speeds(bare, dataset, workload, seconds)
-    if workload.epochs:
+    if workload.steps:
         batch = next(bare(dataset, workload, True))
         yield from speeds(lambda *_: itertools.repeat(batch), dataset, workload, seconds)
-    yield 0.0
-    rates = multiprocessing.SimpleQueue()
-    examples = map(dataset.__getitem__, itertools.cycle(range(len(dataset))))
+    yield None
+    context = multiprocessing.get_context("fork")
+    rates, examples = (
+        context.SimpleQueue(),
+        map(dataset.__getitem__, itertools.cycle(range(len(dataset)))),
+    )
     while True:
-        for _ in range(WORKERS):
-            multiprocessing.Process(target=lambda: rates.put(rate(examples, seconds))).start()
-        yield sum(rates.get() for _ in range(WORKERS))
+        for _ in range(2):
+            context.Process(target=lambda: rates.put(rate(examples, seconds))).start()
+        yield rates.get() + rates.get()

@@ -11,7 +11,7 @@ from statistics import median
 
 import chainer
 import numpy
-from contenders import CHAINER, bare, index_batches
+from contenders import ITERATORS, bare
 from measure import memory, rate
 from workloads import WORKLOADS
 
@@ -22,8 +22,8 @@ def build(name, length):
 
 
 def in_turn(*sources):
-    """The median seconds a batch of each source."""
-    rounds = [[1 / rate(source, 0.1) for source in sources] for _ in range(40)]
+    """The median microseconds a batch of each source."""
+    rounds = [[1e6 / rate(source, 0.05) for source in sources] for _ in range(15)]
     return numpy.median(rounds, axis=0)
 
 
@@ -42,37 +42,24 @@ def hook():
     print(f"the start-up hook takes {median(times) * 1e3:.1f} ms")
 
 
-def seeding():
+def each_batch():
     dataset = chainer.datasets.TransformDataset(range(10**6), int)
     workload = WORKLOADS["arrays"]._replace(batch_size=1, collate=False)
-    stock, ours = in_turn(*(CHAINER[name](dataset, workload, True) for name in ("stock", "step 1")))
-    print(f"a serial batch of one trivial example: {ours * 1e6:.0f} us, stock {stock * 1e6:.0f} us")
-
-
-def rows():
-    """Where the time of the arrays workload goes."""
-    dataset, workload = build("arrays", 60_000), WORKLOADS["arrays"]
-    sources = {name: contender(dataset, workload, True) for name, contender in CHAINER.items()}
-    sources["bare gather"] = bare(dataset, workload, True)
-    x, t = dataset._datasets
-    sources["bare gather, and a list of the dataset's rows"] = (
-        (
-            list(zip([x[i] for i in rows.tolist()], (labels := t.take(rows)).flat)),
-            x.take(rows, 0),
-            labels,
+    sources = [ITERATORS[way, "serial"](dataset, workload, True) for way in ("swapped", "Chainer")]
+    print(
+        "a serial batch of one trivial example: {:.0f} us, Chainer's {:.0f}".format(
+            *in_turn(*sources)
         )
-        for rows in index_batches(dataset, workload, True)
     )
-    sources["bare gather, and a list of the copy's rows"] = (
-        (list(zip(a, b.flat)), a, b) for a, b in bare(dataset, workload, True)
-    )
-    times = in_turn(*sources.values())
-    for name, time in zip(sources, times):
-        print(f"arrays, {name}: {time * 1e6:.0f} us a batch, {times[0] / time:.1f} times stock")
+    arguments = build("arrays", 60_000), WORKLOADS["arrays"], True
+    times = in_turn(ITERATORS["ours", "serial"](*arguments), bare(*arguments))
+    print("a batch of the arrays workload: {:.0f} us, the bare gather {:.0f}".format(*times))
 
 
-def scaling(name):
-    sources = [CHAINER["step 2"](build(name, n), WORKLOADS[name], True) for n in (60_000, 600_000)]
+def scaling(name, kind):
+    sources = [
+        ITERATORS["ours", kind](build(name, n), WORKLOADS[name], True) for n in (60_000, 600_000)
+    ]
     small, large = in_turn(*sources)
     print(f"{name}: a batch costs {large / small:.2f} times as much at 10 times the size")
     sizes = []
@@ -86,7 +73,6 @@ def scaling(name):
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     hook()
-    seeding()
-    rows()
-    scaling("arrays")
-    scaling("augment")
+    each_batch()
+    scaling("arrays", "serial")
+    scaling("augment", "processes")

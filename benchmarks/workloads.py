@@ -1,12 +1,15 @@
-"""The five workloads. Each dataset is a plain sequence, so every loader can read it."""
+"""The workloads. Each dataset is a plain sequence, so every loader can read it."""
 
 import gzip
 import io
+import time
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional
 
 import chainer
 import numpy
+
+import chainer_ext
 
 
 def fashion_mnist(folder):
@@ -48,29 +51,94 @@ class Large:
         return self.images[i % 256].astype(numpy.float32), numpy.int32(i)
 
 
-class Jpeg:
-    """Decodes a 280 x 280 JPEG, a mosaic of Fashion-MNIST, and crops it to 224 as float32 CHW."""
+class Pictures:
+    """Decodes 280 x 280 JPEGs, mosaics of Fashion-MNIST, from memory or from files in `folder`."""
 
-    def __init__(self, images):
+    def __init__(self, images, length, folder=None):
         from PIL import Image
 
-        self.files = []
+        self.files, self.length = [], length
         for tiles in images[: 200 * 300].reshape(200, 10, 10, 3, 28, 28):
             stream = io.BytesIO()
             mosaic = tiles.transpose(0, 3, 1, 4, 2).reshape(280, 280, 3)
             Image.fromarray(mosaic).save(stream, "JPEG")
             self.files.append(stream.getvalue())
+        if folder:
+            contents, self.files = self.files, [Path(folder, f"{i}.jpg") for i in range(3200)]
+            for i, path in enumerate(self.files):
+                path.write_bytes(contents[i % 200])
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, i):
+        from PIL import Image
+
+        file = self.files[i % len(self.files)]
+        image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file)
+        return numpy.asarray(image).transpose(2, 0, 1), numpy.int32(i)
+
+
+def crop(example):
+    image, label = example
+    top, left = int(label) % 56, int(label) // 56 % 56
+    return numpy.ascontiguousarray(image[:, top : top + 224, left : left + 224], "f"), label
+
+
+def cropped(pictures):
+    return chainer.datasets.TransformDataset(pictures, crop)
+
+
+class Remote:
+    """An example waits 2 ms, and one in 50 waits 20 ms."""
 
     def __len__(self):
         return 60000
 
     def __getitem__(self, i):
-        from PIL import Image
+        time.sleep(0.002 if i % 50 else 0.02)
+        return numpy.full(784, i, "f"), numpy.int32(i)
 
-        image = numpy.asarray(Image.open(io.BytesIO(self.files[i % 200])))
-        top, left = i % 56, i // 56 % 56
-        crop = image[top : top + 224, left : left + 224].transpose(2, 0, 1)
-        return numpy.ascontiguousarray(crop, numpy.float32), numpy.int32(i)
+
+def sentences(*_):
+    generator = numpy.random.default_rng(0)
+    lengths = generator.lognormal(numpy.log(20), 0.5, 400_000).astype(int) + 1
+    words = generator.integers(1, 30000, lengths.sum(), numpy.int32)
+    rows = [row.copy() for row in numpy.split(words, lengths.cumsum()[:-1])]
+    return list(zip(rows[::2], rows[1::2]))
+
+
+class FlatSentences:
+    """The cache that one would make by hand: flat values, one take and a mask."""
+
+    def __init__(self, pairs):
+        self.pairs = pairs
+        sizes = [numpy.array(list(map(len, side))) for side in zip(*pairs)]
+        self.sides = [
+            (numpy.concatenate(side), n.cumsum() - n, n) for side, n in zip(zip(*pairs), sizes)
+        ]
+
+    def __len__(self):
+        return len(self.pairs)
+
+    def __getitem__(self, i):
+        return self.pairs[i]
+
+    def load_batch(self, indices):
+        batch = []
+        for values, starts, lengths in self.sides:
+            sizes = lengths[indices]
+            steps = numpy.arange(sizes.max())
+            batch.append(values.take(starts[indices][:, None] + steps, mode="clip"))
+            batch[-1][steps >= sizes[:, None]] = 0
+        return tuple(batch)
+
+
+def decoded_by_hand(dataset):
+    images, labels = map(
+        numpy.ascontiguousarray, zip(*map(dataset._dataset.__getitem__, range(len(dataset))))
+    )
+    return cropped(chainer.datasets.TupleDataset(images, labels))
 
 
 class Speech:
@@ -95,28 +163,61 @@ class Speech:
 
 
 class Workload(NamedTuple):
-    build: Callable  # From Fashion-MNIST's images and labels.
+    build: Callable  # From Fashion-MNIST's images and labels, and a folder for files.
     batch_size: int
-    target: Optional[float]  # With our converter, as a multiple of stock.
-    serial: bool = False
+    #: For our best class: a multiple of the baseline, or a share of the limit.
+    target: Optional[tuple] = None
+    n_processes: int = 2
+    n_threads: int = 2
     n_prefetch: int = 1
     collate: bool = True
-    epochs: int = 0  # If not 0, a model is trained for so long.
+    padding: Optional[int] = None
+    #: How we cache the dataset, and how a peer's user would.
+    packed: Optional[Callable] = None
+    by_hand: Optional[Callable] = None
+    steps: int = 0  # If not 0, a turn trains a model for so many.
+    start_method: str = "fork"
 
 
-def _arrays(images, labels):
+def _arrays(images, labels, *_):
     return chainer.datasets.TupleDataset(images.reshape(-1, 784).astype("f") / 255, labels)
 
 
+def _joined(images, labels, *_):
+    parts = zip(numpy.array_split(images, 3), numpy.array_split(labels, 3))
+    return chainer.datasets.ConcatenatedDataset(*(_arrays(*part) for part in parts))
+
+
+def _augment(images, labels, *_):
+    return Augment(images, labels)
+
+
+def _jpeg(images, *_):
+    return cropped(Pictures(images, 60000))
+
+
 WORKLOADS = {
-    "arrays": Workload(_arrays, 128, 4, serial=True),
-    "augment": Workload(Augment, 128, 6),
-    "large": Workload(lambda *_: Large(), 32, 4.5),
-    "jpeg": Workload(lambda images, _: Jpeg(images), 32, 1.6),
-    "speech": Workload(lambda *_: Speech(), 1, 2.5, n_prefetch=8, collate=False),
+    "arrays": Workload(_arrays, 128, (0.9, "limit")),
+    "joined": Workload(_joined, 128, (3.5, "baseline")),
+    "augment": Workload(_augment, 128, (1.75, "baseline")),
+    "large": Workload(lambda *_: Large(), 32, (2.3, "baseline")),
+    "jpeg": Workload(_jpeg, 32, (0.9, "limit")),
+    "speech": Workload(lambda *_: Speech(), 1, (1.75, "baseline"), n_prefetch=8, collate=False),
+    "tokens": Workload(
+        sentences, 64, (8, "baseline"), padding=0, packed=chainer_ext.pack, by_hand=FlatSentences
+    ),
+    "cached": Workload(
+        lambda images, *_: cropped(Pictures(images, 3200)),
+        32,
+        (9, "baseline"),
+        packed=lambda dataset: cropped(chainer_ext.pack(dataset._dataset)),
+        by_hand=decoded_by_hand,
+    ),
+    "remote": Workload(lambda *_: Remote(), 32, (4, "baseline"), n_processes=8, n_threads=32),
+    "training": Workload(_augment, 128, steps=60000 // 128),
+    "jpeg, files": Workload(lambda images, _, folder: cropped(Pictures(images, 60000, folder)), 32),
+    "jpeg, forkserver": Workload(_jpeg, 32, start_method="forkserver"),
 }
-# The augment workload feeding a model: each turn is a whole epoch of training.
-WORKLOADS["training"] = Workload(Augment, 128, None, epochs=1)
 
 
 def mlp_update():

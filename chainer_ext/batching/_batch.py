@@ -100,6 +100,9 @@ class ConvertedBatch:
     def __len__(self) -> int:
         return self._length
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConvertedBatch, (self.arrays, self._length)
+
     def __getitem__(self, rows: slice) -> ConvertedBatch:
         if not isinstance(rows, slice):
             self.__iter__()

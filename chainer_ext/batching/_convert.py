@@ -8,7 +8,7 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.batching._batch import Batch, ConvertedBatch
+from chainer_ext.batching._batch import Batch, ConvertedBatch, _form
 from chainer_ext.batching._devices import get_device, send
 from chainer_ext.batching._ragged import Ragged
 from chainer_ext.batching._structure import Layout, is_plain, leaves
@@ -31,8 +31,27 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
         return send(batch.arrays, device)
     columns = batch.take_columns() if isinstance(batch, Batch) else None
     if columns is None:
-        return send(_concat_rows(batch, padding), device)
+        stacked = _stack_alike(batch)
+        return send(_concat_rows(batch, padding) if stacked is None else stacked, device)
     return send(join_columns(batch.layout, columns, padding), device)
+
+
+def _stack_alike(rows: Any) -> Any:
+    """Stacks tuples whose fields are exactly alike, in one call a column. Else gives None."""
+    if type(rows) is not list or set(map(type, rows)) != {tuple} or len(set(map(len, rows))) != 1:
+        return None
+    columns = []
+    for values in zip(*rows):
+        kinds, first = set(map(type, values)), values[0]
+        if len(kinds) > 1 or not isinstance(first, (numpy.ndarray, numpy.number)):
+            return None
+        if not is_plain(first.dtype) or (
+            isinstance(first, numpy.ndarray)
+            and (kinds != {numpy.ndarray} or len(set(map(_form, values))) > 1)
+        ):
+            return None
+        columns.append(values)
+    return tuple([numpy.array(values, values[0].dtype) for values in columns])
 
 
 def _concat_rows(rows: Any, padding: Any) -> Any:

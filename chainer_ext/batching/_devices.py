@@ -73,13 +73,14 @@ def _has_gpu(cupy: Any) -> bool:
 
 def gather(array: Any, rows: Indices) -> Any:
     """These rows of a NumPy or CuPy array, as a new array on its device."""
-    if type(array) is numpy.memmap:
-        array = numpy.asarray(array)  # Or the result would be a memmap of no file.
     if not isinstance(array, numpy.ndarray):
         check_bounds(rows, len(array))
         with array.device as gpu:
             return array[_upload(rows, gpu)]
-    if not (array.flags.c_contiguous and array.flags.aligned):
+    if type(array) is numpy.memmap:
+        array = numpy.asarray(array)  # Or the result would be a memmap of no file.
+    flags = array.flags
+    if not (flags.c_contiguous and flags.aligned):
         return array[rows]  # `take` is quicker, but would first copy the whole array.
     if len(rows) < _MANY:
         return array.take(rows, 0)

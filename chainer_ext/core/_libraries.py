@@ -6,14 +6,17 @@ import sys
 from typing import Any
 
 _MODULES = ("torch", "cv2", "cupy.random._generator")
+_NONE = [None] * len(_MODULES)
 
 
 def imported() -> list[Any]:
     return list(map(sys.modules.get, _MODULES))
 
 
-def seed(number: int) -> None:
-    torch, cv2, cupy = imported()
+def seed(key: bytes) -> None:
+    if (modules := imported()) == _NONE:
+        return
+    (torch, cv2, cupy), number = modules, int.from_bytes(key, "little")
     if hasattr(torch, "default_generator"):  # Not so while it is being imported.
         torch.default_generator.manual_seed(number)
     if hasattr(cv2, "setRNGSeed"):
@@ -22,9 +25,11 @@ def seed(number: int) -> None:
         cupy._random_states = _SeededOnUse(cupy.RandomState, number)
 
 
-def save() -> tuple[object, object]:
+def save() -> tuple[object, object] | None:
     """OpenCV's generator cannot be read."""
-    torch, _, cupy = imported()
+    if (modules := imported()) == _NONE:
+        return None
+    torch, _, cupy = modules
     state = torch.default_generator.get_state() if hasattr(torch, "default_generator") else None
     return state, getattr(cupy, "_random_states", None)
 

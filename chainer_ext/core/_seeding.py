@@ -5,6 +5,7 @@ Snapshots rely on these streams: a change here changes how every saved run goes 
 
 from __future__ import annotations
 
+import _random
 import ctypes
 import functools
 import hashlib
@@ -53,14 +54,6 @@ def bits(purpose: str, *numbers: int) -> numpy.random.PCG64:
     return numpy.random.PCG64(int.from_bytes(_digest(purpose, numbers), "little"))
 
 
-def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
-    # Both are Mersenne Twisters, which one key would make draw the same numbers.
-    digest = _digest(purpose, numbers)
-    numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
-    random.seed(int.from_bytes(digest[16:], "little"))
-    _libraries.seed(int.from_bytes(digest[12:20], "little"))
-
-
 # The generators' own getters and setters walk their state word by word, which takes as long as
 # loading a light batch. So it is saved and restored as bytes.
 _TWISTER = ctypes.c_char * (624 * 4 + 4)  # The key and the position in it.
@@ -83,6 +76,25 @@ def _find_spare() -> ctypes.Array[ctypes.c_char]:
 _SPARE = _find_spare()
 
 
+_python_seed = _random.Random.seed  # Without the checks of its subclass.
+_PYTHON_WORDS = (ctypes.c_char * (624 * 4)).from_address(ctypes.addressof(_PYTHON_STATE) + 4)
+_SPENT, _NO_SPARE = struct.pack("i", 624), bytes(len(_SPARE))
+
+
+def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
+    # Both are Mersenne Twisters, which one key would make draw the same numbers.
+    digest, source = _digest(purpose, numbers), NUMPY_GLOBAL._bit_generator
+    if type(source) is numpy.random.MT19937 and any(digest[12:16]):
+        # Python expands a key of four words as NumPy does, in less than half the time.
+        _python_seed(PYTHON_GLOBAL, int.from_bytes(digest[:16], "little"))
+        _numpy_state(source).raw, _SPARE.raw = _PYTHON_WORDS.raw + _SPENT, _NO_SPARE
+    else:
+        numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
+    _python_seed(PYTHON_GLOBAL, int.from_bytes(digest[16:], "little"))
+    PYTHON_GLOBAL.gauss_next = None
+    _libraries.seed(digest[12:20])
+
+
 def save_globals() -> Saved:
     source = NUMPY_GLOBAL._bit_generator
     state = _numpy_state(source).raw if type(source) is numpy.random.MT19937 else source.state
@@ -98,4 +110,5 @@ def restore_globals(saved: Saved) -> None:
     else:
         source.state = state
     _SPARE.raw = spare
-    _libraries.restore(*others)
+    if others:
+        _libraries.restore(*others)

@@ -53,6 +53,7 @@ def apply_to_thread(data: bytes) -> None:
     local.update(_unpickle(data)[1])
 
 
+@functools.lru_cache(maxsize=1)  # They stay in force until others come.
 def apply_to_process(data: bytes) -> None:
     apply_to_thread(data)
     shared, _, generator = _unpickle(data)

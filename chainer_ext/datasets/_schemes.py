@@ -104,8 +104,9 @@ class Replacement(Scheme):
 class SharedReplacement(Replacement):
     def draw(self, state: Indices, index: int, rng: Generator) -> Indices:
         starts, sizes, quotas = self._quotas(rng)
-        places = (rng.random(quotas.sum()) * sizes.repeat(quotas)).astype(numpy.intp)
-        return state.take(places + starts.repeat(quotas))
+        places: Indices = (rng.random(quotas.sum()) * sizes.repeat(quotas)).astype(numpy.intp)
+        places += starts.repeat(quotas)
+        return state[places]
 
 
 class WeightedReplacement(Replacement):

@@ -28,11 +28,11 @@ class Prefetcher:
         on_stall: Callable[[Task], None],
     ) -> object:
         """The result or `Failure` of `task`, which `guesses` are expected to follow."""
-        executor, submitted, pid = self.executor, self._submitted, os.getpid()
+        executor = self.executor
         if not executor.depth:
             executor.submit(task)
             return executor.take(timeout, on_stall)
-        now = settings.capture()
+        submitted, pid, now = self._submitted, os.getpid(), settings.capture()
         task = Task(task.spans, task.convert, now)
         self._submitted = deque()  # If we are interrupted, the next call starts afresh.
         if not submitted or submitted.popleft() != (pid, task.encode()):

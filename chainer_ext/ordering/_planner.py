@@ -14,6 +14,9 @@ from chainer_ext.ordering._orders import Ordering
 EpochEnd = Callable[[list[Span], bool, EpochKey], int]
 
 
+_new = tuple.__new__  # A named tuple's own constructor takes three times as long.
+
+
 class _Unforeseeable(Exception):
     """Ends a forecast at an epoch's end. Its argument is the last batch, if that is complete."""
 
@@ -80,11 +83,17 @@ class Planner(NamedTuple):
         start, epoch, _, plan, key, shuffling, follows = cursor
         if epoch and not self.repeat:
             return cursor, []
-        missing, least = self.batch_size or _next_cut(plan, start) - start, self._least
-        if (stop := start + missing) + least <= plan.size and missing <= checks.MAX_BATCH:
-            after = Cursor(stop, epoch, False, plan, key, shuffling, follows)
-            return after, [Span(key, start, plan.indices(start, stop), plan)]
+        missing, order = self.batch_size or _next_cut(plan, start) - start, plan.order
+        # The usual step, at the least cost: so far from the epoch's end that no rule applies.
+        if (
+            order is not None
+            and start + 2 * missing <= len(order)
+            and 0 < missing <= checks.MAX_BATCH
+        ):
+            after = _new(Cursor, (start + missing, epoch, False, plan, key, shuffling, follows))
+            return after, [_new(Span, (key, start, order[start : start + missing], plan, None))]
 
+        least = self._least
         spans = []
         while True:
             self.check(cursor)
@@ -94,7 +103,7 @@ class Planner(NamedTuple):
                 spans.append(cursor.span(start, stop))
                 missing -= stop - start
             if size - stop >= least:
-                return cursor._replace(current_position=stop), spans
+                return Cursor(stop, cursor.epoch, cursor.epoch > epoch, *cursor[3:]), spans
             wraps = self.last_batch == "wrap"
             complete = not (missing and self.repeat and (wraps or not spans))
             plan, key = cursor.plan, cursor.next_key

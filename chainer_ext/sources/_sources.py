@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import chainer
 import numpy
 
 from chainer_ext.core import BadExample, Dataset, Example, Failure, Indices, Scope, Span, describe
 
+_MIXINS_GETITEM = chainer.dataset.DatasetMixin.__getitem__
 #: Examples to load: the offset of each in its span, and its index.
 Claims = Iterator[tuple[int, numpy.intp]]
 
@@ -37,10 +38,13 @@ class ItemSource:
     def examples(
         self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
     ) -> Iterator[Example]:
-        dataset = self.dataset
+        dataset: Any = self.dataset
+        # For an integer, Chainer's own `__getitem__` only passes it on.
+        passes_on = getattr(type(dataset), "__getitem__", None) is _MIXINS_GETITEM
+        read = dataset.get_example if passes_on else None
         try:
             for scope.offset, index in claims:
-                yield dataset[index]
+                yield dataset[index] if read is None else read(index)
         except Exception as error:
             self._blame(error, index)
 

@@ -115,6 +115,7 @@ def _use_one_thread() -> None:
 
 
 def _serve(job: Job, channel: Channel) -> None:
+    settings.apply_to_process.cache_clear()  # A forked worker may be the child of another.
     buffers: defaultdict[int, BufferWriter] = defaultdict(BufferWriter)
     while True:
         for data, announce, number, dropped in channel.receive():

@@ -24,6 +24,7 @@ from chainer_ext.executors.processes._supervisor import Supervisor
 from chainer_ext.executors.processes._worker import Request
 
 _HASTE = 1.0  # Seconds that workers get to end after Ctrl-C or `finalize`.
+_LARGE = 8 << 20
 _BUDGET = 1 << 30  # Bytes in flight, unless `prefetch` asks for more.
 
 
@@ -51,11 +52,11 @@ class ProcessExecutor:
 
     @property
     def depth(self) -> int:
-        # Two tasks a worker: one to run, and one to go on with while the trainer is away.
-        affordable = (
-            _BUDGET // self._supervisor.result_bytes if self._supervisor.result_bytes else 8
-        )
-        return max(self._prefetch, min(2 * self._options.n_workers, affordable))
+        # Two tasks a worker: one to run, and one to go on with while the trainer is away. A large
+        # batch takes long enough for one spare in all, and more would only crowd the caches.
+        size, workers = self._supervisor.result_bytes, self._options.n_workers
+        wanted = 2 * workers if 0 < size < _LARGE else workers + 1
+        return max(self._prefetch, min(wanted, _BUDGET // size if size else 8))
 
     def submit(self, task: Task) -> None:
         self._supervisor.has_orphans = True
