@@ -1,10 +1,10 @@
 """BootstrapDataset over 10 million rows: memory beyond the data, and speed against bare gathers."""
 
-import time
 import tracemalloc
 from statistics import median
 
 import numpy
+from measure import seconds
 
 from chainer_ext import BootstrapDataset, ToggleableShufflingSerialIterator, unwrap_batch
 
@@ -19,39 +19,36 @@ def serve(features, labels, epochs=1, **options):
         unwrap_batch(iterator.next())
 
 
-def seconds(function):
-    began = time.perf_counter()
-    function()
-    return time.perf_counter() - began
+def gather(features, labels, ready):
+    for rows in ready:
+        features.take(rows, 0), labels.take(rows)
 
 
 def main():
     generator = numpy.random.default_rng(0)
     features = generator.random((ROWS, 8), numpy.float32)
     labels = generator.integers(10, size=ROWS, dtype=numpy.int32)
+    groups = generator.integers(ROWS // 100, size=ROWS, dtype=numpy.int32)
+    for name, options, target in (
+        ("plain", {}, 0.8),
+        ("strata", {"strata": labels}, 0.5),
+        ("groups", {"groups": groups}, 0.5),
+    ):
+        tracemalloc.start()
+        serve(features, labels, epochs=2, validation_size=VIRTUAL, **options)
+        peak = tracemalloc.get_traced_memory()[1] / 1e6
+        tracemalloc.stop()
 
-    tracemalloc.start()
-    serve(features, labels, epochs=3, validation_size=VIRTUAL)
-    print(f"peak beyond the data: {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB, target 120")
-    tracemalloc.stop()
-
-    dataset = BootstrapDataset(features, labels, BATCHES, VIRTUAL, REAL)
-    ready = [dataset.indices(i) for i in range(BATCHES)]
-    gathers = {
-        "column[indices]": lambda: all(len((features[i], labels[i])) for i in ready),
-        "column.take(indices)": lambda: all(
-            len((features.take(i, 0), labels.take(i))) for i in ready
-        ),
-    }
-    ratios = {name: [] for name in gathers}
-    for _ in range(5):
-        ours = seconds(lambda: serve(features, labels))
-        for name, gather in gathers.items():
-            ratios[name].append(seconds(gather) / ours)
-    print(f"an epoch takes {ours:.2f} s")
-    for name, values in ratios.items():
-        spread = f"{min(values):.2f}-{max(values):.2f}"
-        print(f"speed over {name}: {median(values):.2f} ({spread}), target 0.8")
+        dataset = BootstrapDataset(features, labels, BATCHES, VIRTUAL, REAL, **options)
+        ready = [dataset.indices(i) for i in range(BATCHES)]
+        ratios = [
+            seconds(gather, features, labels, ready) / seconds(serve, features, labels, **options)
+            for _ in range(3)
+        ]
+        print(
+            f"{name}: {peak:.0f} MB beyond the data, target 120; {median(ratios):.2f} "
+            f"({min(ratios):.2f}-{max(ratios):.2f}) of the speed of bare gathers, target {target}"
+        )
 
 
 if __name__ == "__main__":

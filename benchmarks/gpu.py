@@ -36,26 +36,39 @@ def resident():
     x, t = cupy.ones((60_000, 784), "f"), cupy.zeros(60_000, "i")
     dataset = chainer.datasets.TupleDataset(x, t)
     indices = map(cupy.asarray, index_batches(dataset, WORKLOADS["arrays"], True))
-    stock, step2 = chainer.iterators.SerialIterator(dataset, 128), Serial(dataset, 128)
-    step3 = Serial(dataset, 128, converter=chainer_ext.concat_examples)
+    stock, plain = chainer.iterators.SerialIterator(dataset, 128), Serial(dataset, 128)
+    converting = Serial(dataset, 128, converter=chainer_ext.concat_examples)
     steps = {
         "the bare gather": lambda: (x[(rows := next(indices))], t[rows]),
-        "stock": lambda: stock_converter(stock.next(), 0),
-        "step 2": lambda: chainer_ext.concat_examples(step2.next(), 0),
-        "step 3": lambda: chainer_ext.concat_examples(step3.next(), 0),
+        "Chainer": lambda: stock_converter(stock.next(), 0),
+        "converter on the updater": lambda: chainer_ext.concat_examples(plain.next(), 0),
+        "converter on the iterator": lambda: chainer_ext.concat_examples(converting.next(), 0),
     }
-    goals = [("step 3", "the bare gather", 0.8), ("step 3", "stock", 10), ("step 2", "stock", 1)]
+    goals = [
+        ("converter on the iterator", "the bare gather", 0.8),
+        ("converter on the iterator", "Chainer", 10),
+        ("converter on the updater", "Chainer", 1),
+    ]
     compare("resident columns", steps, 300, goals)
 
 
 def from_host():
+    cupy = chainer.backends.cuda.cupy
     options = {"n_processes": 8, "start_method": "spawn"}
     with chainer_ext.ToggleableShufflingMultiprocessIterator(Large(), 32, **options) as iterator:
         steps = {
-            "stock's converter": lambda: stock_converter(iterator.next(), 0),
+            "Chainer's converter": lambda: stock_converter(iterator.next(), 0),
+            "cupy.asarray": lambda: list(
+                map(cupy.asarray, chainer_ext.concat_examples(iterator.next()))
+            ),
             "our converter": lambda: chainer_ext.concat_examples(iterator.next(), 0),
         }
-        compare("host batches", steps, 50, [("our converter", "stock's converter", 2)])
+        compare(
+            "host batches",
+            steps,
+            50,
+            [("our converter", "Chainer's converter", 2), ("our converter", "cupy.asarray", 1)],
+        )
 
 
 if __name__ == "__main__":

@@ -98,6 +98,12 @@ def memory():
     return total
 
 
+def seconds(function, *args, **kwargs):
+    began = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - began
+
+
 def rate(batches, seconds):
     """Batches a second, after a warm-up."""
     for duration in (seconds / 3, seconds):

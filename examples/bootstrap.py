@@ -1,4 +1,4 @@
-"""Trains on bootstrap virtual batches; evaluates, logs and saves on an exponential schedule."""
+"""Two uses of the bootstrap view: a confidence interval, and training on virtual batches."""
 
 import argparse
 
@@ -10,14 +10,35 @@ from chainer.training import extensions
 import chainer_ext
 
 
+def interval(values, **options):
+    """The 95% interval of the mean."""
+    view = chainer_ext.BootstrapDataset(
+        values, None, 200, len(values), 1, scheme="replacement", **options
+    )
+    return numpy.percentile([item.mean() for item in view], [2.5, 97.5])
+
+
+def compare_intervals(studies=100):
+    """Each study measures 40 patients 10 times. The true mean is 0."""
+    generator, patients = numpy.random.default_rng(0), numpy.arange(400) // 10
+    data = [
+        generator.normal(size=40)[patients] + generator.normal(size=400) for _ in range(studies)
+    ]
+    for name, options in ("rows", {}), ("groups=patients", {"groups": patients}):
+        low, high = numpy.transpose([interval(values, **options) for values in data])
+        hits, width = numpy.sum((low < 0) & (high > 0)), numpy.mean(high - low)
+        print(f"Drawing {name}: {hits} of {studies} intervals hold the truth; width {width:.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=640)
     parser.add_argument("--device", type=int, default=-1, help="a GPU's number, or -1 for the CPU")
     parser.add_argument("--out", default="result/bootstrap")
-    parser.add_argument("--resume", help="a snapshot in the output folder")
+    parser.add_argument("--resume", help="a checkpoint to start an empty --out from")
     args = parser.parse_args()
 
+    compare_intervals()
     numpy.random.seed(0)
     dataset = chainer_ext.BootstrapDataset(
         *digits.load(),
@@ -36,10 +57,10 @@ def main():
     trainer = chainer.training.Trainer(updater, (args.iterations, "iteration"), args.out)
 
     schedule = chainer_ext.ExponentialIntervalTrigger(5, "iteration")  # 5, 10, 20, 40, ...
-    trainer.extend(extensions.Evaluator(test_iter, model, **to_device), trigger=schedule)
+    trainer.extend(chainer_ext.Evaluator(test_iter, model, **to_device), trigger=schedule)
     trainer.extend(extensions.LogReport(trigger=schedule))
     trainer.extend(extensions.PrintReport(digits.COLUMNS))
-    trainer.extend(extensions.snapshot(), trigger=schedule)
+    trainer.extend(chainer_ext.Checkpoint(schedule))
     if args.resume:
         chainer.serializers.load_npz(args.resume, trainer)
     trainer.run()

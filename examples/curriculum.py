@@ -39,9 +39,10 @@ def main():
     optimizer = chainer.optimizers.Adam(5e-3).setup(model)
     updater = chainer.training.StandardUpdater(train_iter, optimizer, chainer_ext.concat_examples)
     trainer = chainer.training.Trainer(updater, (args.epochs, "epoch"), args.out)
-    trainer.extend(extensions.Evaluator(test_iter, model, chainer_ext.concat_examples))
+    trainer.extend(chainer_ext.Evaluator(test_iter, model, chainer_ext.concat_examples))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.PrintReport(digits.COLUMNS))
+    trainer.extend(chainer_ext.Checkpoint())
     trainer.run()
 
 

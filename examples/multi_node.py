@@ -1,6 +1,6 @@
 """SortaGrad on several ranks: mpiexec -n 2 python examples/multi_node.py
 
-Run again with more --epochs, it goes on from its last snapshots.
+Run again with more --epochs, on any number of ranks, it goes on from its last checkpoint.
 """
 
 import argparse
@@ -23,14 +23,15 @@ def main():
     args = parser.parse_args()
 
     communicator = chainermn.create_communicator("naive")
-    numpy.random.seed(0)  # The same on every rank: each still gets noise of its own.
+    numpy.random.seed(0)  # Every rank builds the same dataset.
     images, labels = digits.load()
     by_ink = numpy.argsort(images[:1500].sum((1, 2)), kind="stable")
     train = NoisyDigits(images[by_ink], labels[by_ink])
     test = chainer.datasets.TupleDataset(images[1500:], labels[1500:])
     train_iter, test_iter = chainer_ext.make_iterators(
-        chainermn.scatter_dataset(train, communicator),
-        chainermn.scatter_dataset(test, communicator),
+        train,
+        test,
+        shard=communicator,
         batch_size=32,
         shuffle=False,
         n_processes=1,
@@ -40,16 +41,15 @@ def main():
     model = digits.classifier()
     optimizer = chainermn.create_multi_node_optimizer(chainer.optimizers.Adam(5e-3), communicator)
     optimizer.setup(model)
-    # Otherwise the first update of a run, resumed or not, only copies the weights between ranks.
-    communicator.bcast_data(model)
-    optimizer.is_changed(model)
     updater = chainer.training.StandardUpdater(train_iter, optimizer, chainer_ext.concat_examples)
     trainer = chainer.training.Trainer(updater, (args.epochs, "epoch"), args.out)
     trainer.extend(chainer_ext.ShufflingEnabler(train_iter), trigger=(2, "epoch"))
-    evaluator = extensions.Evaluator(test_iter, model, chainer_ext.concat_examples)
-    trainer.extend(chainermn.create_multi_node_evaluator(evaluator, communicator))
-    name = f"rank{communicator.rank}_{{.updater.iteration}}.npz"
-    trainer.extend(extensions.snapshot(filename=name, autoload=True), trigger=(1, "epoch"))
+    trainer.extend(
+        chainer_ext.Evaluator(
+            test_iter, model, chainer_ext.concat_examples, communicator=communicator
+        )
+    )
+    trainer.extend(chainer_ext.Checkpoint(communicator=communicator))
     if communicator.rank == 0:
         trainer.extend(extensions.LogReport())
         trainer.extend(extensions.PrintReport(digits.COLUMNS))

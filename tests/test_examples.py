@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -9,7 +10,8 @@ EXAMPLES = ROOT / "examples"
 
 def example(name, out, *arguments):
     done = run(sys.executable, EXAMPLES / name, "--out", out, *arguments)
-    assert done.stderr == ""
+    assert done.stderr == "" or re.fullmatch("Resuming from .*\n", done.stderr)
+    (out / "printed").write_text(done.stdout)
     return json.loads((out / "log").read_text())
 
 
@@ -22,11 +24,13 @@ def test_sortagrad(tmp_path):
     log = example("sortagrad.py", tmp_path, *small)
     lengths, losses = column(log, "main/length"), column(log, "validation/main/loss")
     assert lengths[:8] == lengths[8:16] == sorted(lengths[:8])
-    assert min(lengths[16:]) > lengths[4]
+    assert lengths[16:] != sorted(lengths[16:])
     assert losses[-1] < losses[0]
     assert (tmp_path / "sortagrad.png").read_bytes().startswith(b"\x89PNG")
 
-    resumed = example("sortagrad.py", tmp_path, *small, "--resume", tmp_path / "epoch_1.npz")
+    (tmp_path / "log").unlink()
+    max(tmp_path.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime).unlink()
+    resumed = example("sortagrad.py", tmp_path, *small)
     assert column(resumed, "main/loss") == column(log, "main/loss")
 
 
@@ -35,7 +39,9 @@ def test_bootstrap(device, tmp_path):
     log = example("bootstrap.py", tmp_path, "--iterations", 160, "--device", device)
     assert column(log, "iteration") == [5, 10, 20, 40, 80, 160]
     assert log[-1]["validation/main/accuracy"] > 0.9
-    assert len(list(tmp_path.glob("snapshot_iter_*"))) == 6
+    assert (tmp_path / "checkpoint-iter160.npz").exists()
+    by_rows, by_groups = map(int, re.findall(r"(\d+) of 100", (tmp_path / "printed").read_text()))
+    assert by_rows < 75 and by_groups >= 88
 
 
 @pytest.mark.gpu

@@ -1,0 +1,85 @@
+"""The cost of pack against plain iteration, and of Checkpoint against Chainer's snapshot."""
+
+import os
+
+os.environ["OMP_NUM_THREADS"] = os.environ["TQDM_DISABLE"] = "1"  # Before NumPy loads.
+
+import shutil
+import tempfile
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+import chainer
+import numpy
+from measure import seconds
+from workloads import Pictures, sentences
+
+import chainer_ext
+
+
+def iterate(dataset, batch_size):
+    with chainer_ext.MultiprocessIterator(dataset, batch_size, False, False) as iterator:
+        for _ in iterator:
+            pass
+
+
+def packing(folder):
+    images = numpy.random.default_rng(0).integers(64, size=(60000, 28, 28), dtype="u1")
+    for name, dataset, size in (
+        ("pictures", Pictures(images, 3200), 32),
+        ("sentences", sentences(), 64),
+    ):
+        for path in (None, folder / name):
+            ratios = []
+            for _ in range(3):
+                shutil.rmtree(folder / name, ignore_errors=True)
+                with mock.patch("os.fsync"):
+                    ratios.append(
+                        seconds(iterate, dataset, size) / seconds(chainer_ext.pack, dataset, path)
+                    )
+            where = "on disk, the flush aside" if path else "in memory"
+            print(f"pack, {name} {where}: {median(ratios):.2f} of the iterator's speed, target 0.8")
+    for size in (1000, 1_000_000):
+        chainer_ext.pack(numpy.zeros((size, 32), "f"), folder / str(size))
+        times = [seconds(chainer_ext.PackedDataset, folder / str(size)) for _ in range(20)]
+        print(f"a folder of {size:,} examples opens in {median(times) * 1e3:.2f} ms")
+
+
+def saving(folder, width):
+    def run(extension):
+        shutil.rmtree(folder, ignore_errors=True)
+        links = [chainer.links.Linear(width, width) for _ in range(3)]
+        optimizer = chainer.optimizers.Adam().setup(
+            chainer.links.Classifier(chainer.Sequential(*links))
+        )
+        x = numpy.random.randn(1000, width).astype("f")
+        iterator = chainer_ext.SerialIterator(
+            chainer.datasets.TupleDataset(x, numpy.zeros(1000, "i")), 8
+        )
+        updater = chainer.training.StandardUpdater(iterator, optimizer)
+        trainer = chainer.training.Trainer(
+            updater, (3 if width > 100 else 100, "iteration"), str(folder)
+        )
+        trainer.extend(extension, "save", (1, "iteration"))
+        with mock.patch("os.fsync"):
+            return seconds(trainer.run)
+
+    ratios = []
+    for _ in range(3):
+        idle = run(lambda _: None)
+        ratios.append(
+            (run(chainer_ext.Checkpoint()) - idle)
+            / (run(chainer.training.extensions.snapshot()) - idle)
+        )
+    print(
+        f"Checkpoint, {3 * width * (width + 1):,} weights: "
+        f"{median(ratios):.2f} of the cost of snapshot, target 1.2"
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=".") as name:
+        packing(Path(name))
+        saving(Path(name, "run"), 10)
+        saving(Path(name, "run"), 600)
