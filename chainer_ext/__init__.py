@@ -50,6 +50,12 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _FOLDERS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        version = __import__("chainer").__version__
+        if int(version.partition(".")[0]) < 6:
+            raise ImportError(
+                f"chainer_ext needs Chainer 6.0.0 or later, but {version} is installed: upgrade "
+                "it, or uninstall it to use the 7.8.1 that comes with chainer_ext"
+            )
         value = getattr(__import__(f"{__name__}.{_FOLDERS[name]}", fromlist=[name]), name)
         globals()[name] = value
         return value

@@ -5,6 +5,7 @@ No file is edited and no bytecode is cached, so Chainer is as it was once the ho
 
 from __future__ import annotations
 
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
@@ -21,7 +22,8 @@ class RepairingLoader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["_shims"] = _shims
-        super().exec_module(module)
+        with suppress(_shims.ModuleComplete):
+            super().exec_module(module)
 
 
 def has_repairs(name: str) -> bool:

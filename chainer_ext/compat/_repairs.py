@@ -1,7 +1,8 @@
 """Every repair of Chainer 7.8.1: a module, a piece of its source, and what stands in its place.
 
 A replacement keeps the number of lines, so tracebacks stay true, and may use ``_shims``. A piece
-that is not found, as in a Chainer that its user has patched, is left alone.
+that is not found, as in a Chainer that its user has patched, is left alone. The same
+holds for releases from 6.0.0 on, so a replacement may use only names that all of them have there.
 """
 
 from __future__ import annotations
@@ -91,7 +92,7 @@ if sys.version_info >= (3, 10):
 _repair(
     "chainer.backends.cuda",
     "if (not cudnn_enabled and",
-    "if (not cudnn_enabled and _cupy_major < 14 and",
+    "if (not cudnn_enabled and globals().get('_cupy_major', 0) < 14 and",
 )
 
 # On any stack, the master of a multi-node iterator sends the other ranks its serializer, which
@@ -161,4 +162,18 @@ _repair(
     "self._pbar = _TrainerProgressBar()",
     "self._pbar = _TrainerProgressBar(); self._pbar.training_length = training_length and "
     "tuple(training_length)",
+)
+
+# Up to Chainer 6 an updater's device could be assigned, which ESPnet's does.
+_repair(
+    "chainer.training.updaters.standard_updater",
+    "        return self._device\n\n",
+    "        return self._device\n    device = device.setter(_shims.set_device)\n",
+)
+
+# protobuf 4 refuses the code that protoc 3.2 generated, but still reads the schema inside it.
+_repair(
+    "chainer.links.caffe.protobuf3.caffe_pb2",
+    "DESCRIPTOR = _descriptor.FileDescriptor(",
+    "DESCRIPTOR = _shims.build_messages(globals(),",
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
 import numpy
@@ -73,3 +74,30 @@ def decode_text(stored: object) -> str:
 
 class MissingGroup(KeyError, ValueError):
     """A ValueError as before, and a KeyError as for any other missing entry."""
+
+
+def set_device(updater: Any, device: object) -> None:
+    """Later batches go to `device`, which reads back as it was given. The model stays."""
+    updater._device = device
+    updater._input_device = None if device is None else sys.modules["chainer"].get_device(device)
+
+
+class ModuleComplete(Exception):
+    """Skips the rest of a module."""
+
+
+def build_messages(module: dict[str, Any], serialized_pb: bytes, **others: object) -> object:
+    from google import protobuf
+
+    if protobuf.__version__.startswith("3."):  # The module works as it is.
+        return module["_descriptor"].FileDescriptor(serialized_pb=serialized_pb, **others)
+    from google.protobuf import descriptor_pool
+    from google.protobuf.internal import builder
+
+    # In a pool of its own, since another package may bring another caffe.proto.
+    schema = module["DESCRIPTOR"] = descriptor_pool.DescriptorPool().AddSerializedFile(
+        serialized_pb
+    )
+    builder.BuildMessageAndEnumDescriptors(schema, module)
+    builder.BuildTopDescriptorsAndMessages(schema, module["__name__"], module)
+    raise ModuleComplete

@@ -1,6 +1,7 @@
 """Installs the project as users do, into fresh environments outside the checkout."""
 
 import os
+import re
 import shutil
 import sys
 import venv
@@ -44,7 +45,10 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def wheel(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--outdir", folder, repository, timeout=600)
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, repository, timeout=600)
+    # A setting that some users have, and that our own call of pip must not follow.
+    command = sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", folder, *folder.glob("*.gz")
+    run(*command, env={**os.environ, "PIP_USER": "1"}, timeout=600)
     return next(folder.glob("*.whl"))
 
 
@@ -67,6 +71,11 @@ def test_a_script_that_starts_with_import_chainer_trains(how, repository, wheel,
     for start_method in ("fork", "spawn"):
         done = run(python, write_script(tmp_path, TRAIN), start_method, cwd=tmp_path)
         assert (done.stdout, done.stderr) == ("True\n", "")
+    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert "accuracy" in run(python, write_script(tmp_path, program), cwd=tmp_path).stdout
+    if how in ("wheel", "git"):
+        run(python, "-m", "pip", "install", "chainer", "chainerrl", timeout=600)
+        run(python, "-m", "pip", "check")
 
 
 def test_the_users_own_chainer_wins_and_the_hook_can_be_off(wheel, tmp_path):
@@ -81,9 +90,16 @@ def test_the_users_own_chainer_wins_and_the_hook_can_be_off(wheel, tmp_path):
     assert "_chainer_ext_bundle" in where("import chainer_ext", CHAINER_EXT_HOOK="0").stdout
 
     run(python, "-m", "pip", "install", "setuptools>=77,<81")
-    run(python, "-m", "pip", "install", "--no-build-isolation", "--no-deps", "-I", "chainer==7.8.1")
+    pip = python, "-m", "pip"
+    run(*pip, "install", "--no-build-isolation", "--no-deps", "--force-reinstall", "chainer==7.8.1")
     assert where().stdout.endswith("site-packages/chainer/__init__.py\n")
+    assert "_chainer_ext_bundle" not in run(*pip, "show", "chainer").stdout
     assert run(python, write_script(tmp_path, TRAIN), "spawn", cwd=tmp_path).stdout == "True\n"
+
+    run(*pip, "uninstall", "--yes", "chainer")
+    assert "_chainer_ext_bundle" in where().stdout
+    run(*pip, "uninstall", "--yes", "chainer_ext")
+    assert not list(tmp_path.glob("env/lib/*/site-packages/*chainer*"))
 
 
 def test_the_wheel_has_chainers_licence_and_our_types(wheel):

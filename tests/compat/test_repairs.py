@@ -263,3 +263,22 @@ def test_the_hook_hides_no_package_beside_the_script(tmp_path):
     (tmp_path / "chainer_ext.py").write_text("MINE = 1")
     script = "import chainer, chainer_ext; print(chainer.__version__, chainer_ext.MINE)"
     assert run_script(tmp_path, script).stdout == "7.8.1 1\n"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_goes_to_caffes_format_and_back(tmp_path):
+    from chainer.exporters import caffe
+    from chainer.links.caffe import CaffeFunction
+
+    model = chainer.Sequential(L.Convolution2D(2, 3, 2), F.relu, L.Linear(12, 2))
+    x = chainer.Variable(numpy.random.RandomState(0).rand(1, 2, 3, 3).astype("f"))
+    caffe.export(model, [x], str(tmp_path))
+    loaded = CaffeFunction(str(tmp_path / "chainer_model.caffemodel"))
+    (y,) = loaded({"data": x}, [loaded.layers[-1][2][0]])
+    numpy.testing.assert_allclose(y.array, model(x).array, rtol=1e-5)
+
+
+def test_an_old_chainer_gets_a_clear_error(tmp_path):
+    (tmp_path / "chainer.py").write_text("__version__ = '5.4.0'")
+    done = run_script(tmp_path, "from chainer_ext import SerialIterator", check=False)
+    assert "needs Chainer 6.0.0 or later, but 5.4.0" in done.stderr
