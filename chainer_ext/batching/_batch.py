@@ -56,14 +56,12 @@ class Batch(list[Any]):
                 return False
             if not all(map(is_, values, chain.from_iterable(zip(*self._fields)))):
                 return False
-        return all(list(map(_form, views)) == forms for views, forms in self._forms or ())
+        return all(set(map(_form, views)) == {form} for views, form in self._forms or ())
 
     def _expose(self) -> None:
         """Notes the shapes before a row is handed out, since ``x.shape = ...`` is an edit too."""
         if self._columns is not None and self._forms is None:
-            self._forms = [
-                (f, list(map(_form, f))) for f in self._fields if getattr(f[0], "ndim", 0)
-            ]
+            self._forms = [(f, _form(f[0])) for f in self._fields if getattr(f[0], "ndim", 0)]
 
     def __iter__(self) -> Iterator[Any]:
         self._expose()

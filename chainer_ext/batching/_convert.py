@@ -26,9 +26,9 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
         padding: What fills the gaps between examples of unequal shape: one value, or a tuple or
             dict of values. A batch that is converted already is left as it is.
     """
-    device = get_device(device)
     if isinstance(batch, ConvertedBatch):
-        return send(batch.arrays, device)
+        return batch.arrays if device is None else send(batch.arrays, get_device(device))
+    device = get_device(device)
     columns = batch.take_columns() if isinstance(batch, Batch) else None
     if columns is None:
         stacked = _stack_alike(batch)

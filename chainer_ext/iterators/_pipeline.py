@@ -58,9 +58,10 @@ class Pipeline:
         after, spans = self._planner.step(cursor)
         if not spans:
             return after, Loaded(Failure(StopIteration()), [], [])
-        convert = self._loader.converter is not None
-        return after, self._load(
-            Task(spans, convert), _guesses(self._planner, after, convert, True)
+        task = tuple.__new__(Task, (spans, self._loader.converter is not None, b""))
+        guesses = _guesses(self._planner, after, task.convert, True)
+        return after, (self._load if self._errors.on_error == "replace" else self._run)(
+            task, guesses
         )
 
     def _serve_by_epoch(self, cursor: Cursor) -> tuple[Cursor, Loaded]:
@@ -131,7 +132,8 @@ class Pipeline:
 
     def _run(self, task: Task, guesses: Iterator[Task]) -> Loaded:
         loader, prefetcher = self._loader, self._prefetcher
-        version = loader, len(loader.dataset), self._epoch_datasets.revision()
+        datasets = self._epoch_datasets
+        version = loader, len(loader.dataset), datasets.members and datasets.revision()
         if prefetcher is None or version != self._version:
             self._close(PATIENCE)
             prefetcher = self._prefetcher = Prefetcher(self._make_executor())
@@ -140,7 +142,7 @@ class Pipeline:
         result = prefetcher.load(task, guesses, self.dataset_timeout, self._warn_of_stall)
         if type(result) is Salvaged:
             return Loaded(result.batch, task.spans, result.bad_examples)
-        return Loaded(result, task.spans, [])
+        return tuple.__new__(Loaded, (result, task.spans, []))  # Quicker than the constructor.
 
     def _warn_of_stall(self, task: Task) -> None:
         message = (

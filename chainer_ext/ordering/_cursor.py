@@ -80,7 +80,8 @@ class Cursor(NamedTuple):
 
     @property
     def epoch_detail(self) -> float:
-        return self.epoch + self.current_position / (self.plan.size or 1)
+        size, order = self.plan[:2]
+        return self.epoch + self.current_position / ((size if order is None else len(order)) or 1)
 
     @property
     def restarted_key(self) -> EpochKey:

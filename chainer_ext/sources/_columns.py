@@ -28,6 +28,16 @@ def select(dataset: Dataset, rows: Indices) -> Selection | None:
     return None if selector is None else selector(dataset, rows)
 
 
+def plain_arrays(dataset: Any) -> tuple[Array, ...]:
+    """The columns of a ``TupleDataset``, if ``take`` reads each at its best. Else empty."""
+    parts = dataset._datasets if type(dataset) is datasets.TupleDataset else ()
+    is_plain_array = (
+        type(x) is numpy.ndarray and is_plain(x.dtype) and x.flags.c_contiguous and x.flags.aligned
+        for x in parts
+    )
+    return parts if type(parts) is tuple and all(is_plain_array) else ()
+
+
 def _array(array: Array, rows: Indices) -> Selection | None:
     return Selection(_BARE, [Rows(array, rows)]) if is_plain(array.dtype) else None
 

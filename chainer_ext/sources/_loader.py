@@ -32,7 +32,7 @@ from chainer_ext.core import (
     Task,
     call_user_code,
 )
-from chainer_ext.sources._columns import select
+from chainer_ext.sources._columns import plain_arrays, select
 from chainer_ext.sources._refills import RefillGuard
 from chainer_ext.sources._shared import SplitTask, WholeTask
 from chainer_ext.sources._sources import TolerantSource, is_stored, raise_with_note, source_for
@@ -62,6 +62,8 @@ class Loader:
         self.guard = RefillGuard(changes or None, {})
         #: None unless the converter only stacks and pads, which we can do a column at a time.
         self._padding = stacking_padding(converter)
+        #: The commonest case, whose whole cost should be the gather.
+        self._arrays = plain_arrays(dataset) if self._padding else ()
         self._arguments = (None,) if converter is not None and _takes_device(converter) else ()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -70,6 +72,8 @@ class Loader:
     def load(self, task: Task) -> object:
         """The batch, read in this thread."""
         indices = task.indices
+        if self._arrays and task.convert and self.dataset._datasets is self._arrays:  # type: ignore[attr-defined]
+            return ConvertedBatch(tuple([a.take(indices, 0) for a in self._arrays]), len(indices))
         batch: list[Example] | None = None
         bad: list[BadExample] = []
         try:
