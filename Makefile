@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: example test lint tox benchmark
+.PHONY: example test lint docs tox benchmark
 
 example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv-lint/ready
 	.venv-lint/bin/ruff format --check .
 	.venv-lint/bin/mypy
 	.venv-lint/bin/lint-imports --no-cache
+
+docs: .venv-docs/ready
+	.venv-docs/bin/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
 
 tox: .venv-lint/ready
 	.venv-lint/bin/tox $(ARGS)

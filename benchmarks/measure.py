@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import subprocess
+import sys
 import time
 import traceback
 import warnings
@@ -40,6 +41,8 @@ class Runner:
                 warnings.simplefilter("ignore")
                 os.environ["PYTHONWARNINGS"] = "ignore"  # For the resource tracker.
                 if module:
+                    sys.stderr = open(os.dup(2), "w", 1)  # noqa: SIM115  For our own errors.
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # The helpers of peers are noisy.
                     importlib.import_module({"spdl": "spdl.pipeline"}.get(module, module))
                 values = generate()
                 with contextlib.suppress(EOFError, ConnectionError):

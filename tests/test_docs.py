@@ -1,5 +1,6 @@
 """Runs the code in the README and the manual. The blocks of a page make one script."""
 
+import os
 import re
 
 import pytest
@@ -11,41 +12,39 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs"
 
 
 def blocks(page, language):
-    return "".join(re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M))
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, marks=[pytest.mark.gpu] * (page == "gpu.md"))
-        for page in PAGES
-        if blocks(page, "python")
-    ],
-)
-def test_the_code_runs_without_a_warning(page, tmp_path):
+def tutorial_stages():
+    """The tutorial's script, before and after each of its edits."""
+    stages = blocks("tutorial.md", "python")
+    for diff in blocks("tutorial.md", "diff"):
+        script = stages[-1]
+        for hunk in diff.split("@@\n"):
+            lines = hunk.splitlines(keepends=True)
+            old, new = ("".join(x[1:] for x in lines if x[0] in side) for side in ("- ", "+ "))
+            assert script.count(old) == 1
+            script = script.replace(old, new)
+        stages.append(script)
+    return stages
+
+
+def scripts():
+    for page in PAGES:
+        found = blocks(page, "python")
+        found = {"recipes.md": found, "tutorial.md": tutorial_stages()}.get(page, ["".join(found)])
+        for number, script in enumerate(filter(None, found)):
+            marks = [pytest.mark.gpu] * (page == "gpu.md")
+            yield pytest.param(page, script, marks=marks, id=f"{page}-{number}")
+
+
+@pytest.mark.parametrize(("page", "script"), list(scripts()))
+def test_the_code_runs_without_a_warning(page, script, tmp_path):
     if page == "multi-node.md":
-        done = run_ranks(write_script(tmp_path, blocks(page, "python")))
+        done = run_ranks(write_script(tmp_path, script))
     else:
-        done = run_script(tmp_path, blocks(page, "python"))
+        done = run_script(tmp_path, script, env={**os.environ, "TQDM_DISABLE": "1"})
     assert done.stderr == ""
-
-
-@pytest.mark.parametrize("side", "-+")
-def test_both_sides_of_the_readmes_diff_train(side, tmp_path):
-    lines = [line[1:] for line in blocks("README.md", "diff").splitlines() if line[0] in side + " "]
-    script = [
-        "import chainer, numpy",
-        "from chainer.training import StandardUpdater, Trainer",
-        "if __name__ == '__main__':",
-        "    train = [(numpy.ones(2, 'f'), numpy.int32(0))] * 64",
-        "    model = chainer.links.Classifier(chainer.links.Linear(2))",
-        "    optimizer = chainer.optimizers.SGD().setup(model)",
-        *(f"    {line}" for line in lines),
-        "    trainer.run()",
-        "    print(updater.epoch, getattr(iterator, 'shuffling', None))",
-    ]
-    shuffling = True if side == "+" else None
-    assert run_script(tmp_path, "\n".join(script)).stdout == f"20 {shuffling}\n"
 
 
 def test_the_reference_has_every_public_name():
@@ -54,9 +53,10 @@ def test_the_reference_has_every_public_name():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+    prose = re.sub(r"```.*?```", "", PAGES[page].read_text(), flags=re.S)
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
         path = PAGES[page].parent / (target or page)
         assert path.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w ]", "", text).replace(" ", "-") for text in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]

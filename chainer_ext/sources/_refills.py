@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import numpy
 
-from chainer_ext.batching import detach, leaves
+from chainer_ext.batching import detach, leaves, map_leaves
 from chainer_ext.core import Example, Scope
 
 
@@ -21,6 +21,7 @@ class RefillGuard(threading.local):
     def __init__(self, copies: bool | None, refillers: dict[int, int]) -> None:
         self._refillers = refillers  # Shared by all threads: who refills the memory at an address.
         self._copies = copies  # None until it is known.
+        self._copy = detach if copies else _copy_buffers
         self._first: list[Example] = []
 
     def collect(
@@ -30,16 +31,16 @@ class RefillGuard(threading.local):
         if offsets is not None:
             examples = _noting(examples, scope, offsets)
         batch = self._probe(examples, scope) if self._copies is None else []
-        batch += map(detach, examples) if self._copies else examples
+        batch += map(self._copy, examples) if self._copies else examples
         return batch
 
     def _probe(self, examples: Iterator[Example], scope: Scope) -> list[Example]:
         batch: list[Example] = []
         for example in examples:
             if batch and scope.offset is None:  # Of the same call of `__getitems__`.
-                batch.append(detach(example))
+                batch.append(self._copy(example))
             elif not self._first:
-                batch.append(detach(example))
+                batch.append(self._copy(example))
                 self._first = [example, _contents(example)]
             else:
                 (first, contents), self._first = self._first, []
@@ -47,7 +48,7 @@ class RefillGuard(threading.local):
                 if self._copies:
                     if _contents(first) != contents:
                         self._claim(_addresses(first) & _addresses(example))
-                    return [*batch, detach(example)]
+                    return [*batch, self._copy(example)]
                 return [first, example] if batch else [example]  # The dataset's own objects.
         return batch
 
@@ -61,6 +62,11 @@ class RefillGuard(threading.local):
                 RuntimeWarning,
                 stacklevel=1,
             )
+
+
+def _copy_buffers(example: Example) -> Example:
+    """Other objects keep their identity."""
+    return map_leaves(lambda leaf: detach(leaf) if _addresses(leaf) else leaf, example)
 
 
 def _is_loader(ident: int) -> bool:

@@ -10,7 +10,7 @@ import chainer
 
 from chainer_ext.core import checks
 from chainer_ext.training._protocols import Trainer
-from chainer_ext.training._targets import PRIORITY_FIRST, is_follower
+from chainer_ext.training._targets import PRIORITY_FIRST, is_follower, unwrap
 
 
 class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
@@ -66,9 +66,11 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
 def _checked(iterator: Any) -> Any:
     if is_follower(iterator):
         return None
+    if hasattr(iterator, "seconds_waited"):
+        return iterator
     if not isinstance(iterator, chainer.dataset.Iterator):
         raise TypeError(f"iterator must be an iterator or its name, not {checks.brief(iterator)}")
-    return iterator
+    return unwrap(iterator)
 
 
 def _timed(kind: Any) -> type:

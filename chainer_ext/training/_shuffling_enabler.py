@@ -27,7 +27,7 @@ class ShufflingEnabler(chainer.training.Extension):  # type: ignore[misc]
             if not hasattr(iterator, "start_shuffle"):
                 raise TypeError(
                     f"iterators must have start_shuffle(), which {iterator!r} lacks: use "
-                    "ToggleableShufflingSerialIterator or ToggleableShufflingMultiprocessIterator"
+                    "chainer_ext's SerialIterator, MultiprocessIterator or MultithreadIterator"
                 )
         self._done = False
 
