@@ -85,6 +85,8 @@ class Runner:
 
 def peak_memory(generate):
     """The most bytes that a contender's processes add during its first two turns."""
+    for reaper in _reapers:  # Until all earlier contenders have gone.
+        reaper.wait()
     samples = [memory()]
     with contextlib.closing(Runner(generate)) as runner:
         for _ in range(3):

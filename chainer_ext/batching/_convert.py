@@ -31,27 +31,34 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     device = get_device(device)
     columns = batch.take_columns() if isinstance(batch, Batch) else None
     if columns is None:
-        stacked = _stack_alike(batch)
-        return send(_concat_rows(batch, padding) if stacked is None else stacked, device)
-    return send(join_columns(batch.layout, columns, padding), device)
+        layout, columns = Layout(tuple), _columns_of(batch)
+    else:
+        layout = batch.layout
+    stacked = join_columns(layout, columns, padding) if columns else _concat_rows(batch, padding)
+    return send(stacked, device)
 
 
-def _stack_alike(rows: Any) -> Any:
-    """Stacks tuples whose fields are exactly alike, in one call a column. Else gives None."""
+def _columns_of(rows: Any) -> list[Any] | None:
+    """The columns of tuples whose fields are alike but for their first axis. Else None."""
     if type(rows) is not list or set(map(type, rows)) != {tuple} or len(set(map(len, rows))) != 1:
         return None
-    columns = []
+    columns: list[Any] = []
     for values in zip(*rows):
-        kinds, first = set(map(type, values)), values[0]
-        if len(kinds) > 1 or not isinstance(first, (numpy.ndarray, numpy.number)):
+        first = values[0]
+        is_array = type(first) is numpy.ndarray
+        if not (is_array or isinstance(first, numpy.number)) or not is_plain(first.dtype):
             return None
-        if not is_plain(first.dtype) or (
-            isinstance(first, numpy.ndarray)
-            and (kinds != {numpy.ndarray} or len(set(map(_form, values))) > 1)
-        ):
+        if len(set(map(type, values))) > 1:
             return None
-        columns.append(values)
-    return tuple([numpy.array(values, values[0].dtype) for values in columns])
+        forms = set(map(_form, values)) if is_array else set()
+        if len(forms) < 2:
+            columns.append(numpy.array(values, first.dtype))
+        elif len({(len(shape), shape[1:], dtype) for shape, dtype in forms}) == 1:
+            lengths = numpy.array(list(map(len, values)))
+            columns.append(Ragged(numpy.concatenate(values), None, lengths))
+        else:
+            return None
+    return columns
 
 
 def _concat_rows(rows: Any, padding: Any) -> Any:

@@ -42,7 +42,7 @@ class Ragged:
 
     def padded(self, padding: object) -> Array:
         values, longest = self.values, int(self.lengths.max())
-        fill = numpy.asarray(padding).astype(values.dtype)
+        fill = numpy.asarray(padding).astype(values.dtype)  # -1 is 255 in uint8, as in Chainer.
         if not longest or longest * values.strides[0] > _LONG:
             result = numpy.empty((len(self), longest, *values.shape[1:]), values.dtype)
             for target, row in zip(result, self):

@@ -19,7 +19,7 @@ from queue import SimpleQueue
 from chainer_ext.core import Failure, Task, settings
 from chainer_ext.executors._protocols import FINALIZED, GRACE, TICK, Job
 
-_EXAMPLES_AHEAD = 8  # For each thread: enough to hide an example that takes ten times as long.
+_EXAMPLES_AHEAD = 20  # For each thread: twice what hides an example that takes ten times as long.
 
 
 class _Request:

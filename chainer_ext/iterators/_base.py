@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import time
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, TypeVar, cast
+from typing import Any
 
 import chainer
 import numpy
@@ -21,7 +19,6 @@ from chainer_ext.core import (
     Indices,
     Serializer,
     Span,
-    T,
     Task,
     checks,
     is_loading,
@@ -31,33 +28,11 @@ from chainer_ext.core import (
 from chainer_ext.datasets import EpochGroup
 from chainer_ext.iterators._arguments import Plans, Shard, conflict, join_ranks
 from chainer_ext.iterators._attachments import Attachments, fit
+from chainer_ext.iterators._decorators import locked, reading
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Loaded, Pipeline
 from chainer_ext.ordering import Cursor, EpochPlan, OrderSampler, ordering_for
 from chainer_ext.sources import Loader, LoadOptions, warn_of_held_generator
-
-_Method = TypeVar("_Method", bound=Callable[..., object])
-
-
-def _locked(method: _Method) -> _Method:
-    """Lets threads share an iterator."""
-
-    @functools.wraps(method)
-    def locked(self: ToggleableShuffling, *args: object, **kwargs: object) -> object:
-        with self._lock:
-            return method(self, *args, **kwargs)
-
-    return cast(_Method, locked)
-
-
-class _reading(Generic[T]):
-    """A property that a subclass's own attribute of the same name may hide."""
-
-    def __init__(self, getter: Callable[[Any], T]) -> None:
-        self._getter, self.__doc__ = getter, getter.__doc__
-
-    def __get__(self, owner: object, kind: type | None = None) -> T:
-        return cast(T, self) if owner is None else self._getter(owner)
 
 
 class ToggleableShuffling(Pipeline):
@@ -82,7 +57,7 @@ class ToggleableShuffling(Pipeline):
         max_errors: int,
         on_resize: str,
     ) -> None:
-        self._lock = new_lock()
+        self._cursor_lock = new_lock()
         self._shuffle, self._repeat, self._sampler = (
             plans.shuffle,
             plans.repeat,
@@ -120,7 +95,7 @@ class ToggleableShuffling(Pipeline):
     def __next__(self) -> Any:
         began = time.perf_counter()
         try:
-            with self._lock:
+            with self._cursor_lock:
                 self._check_open()
                 before = self._current()
                 after, loaded = self._serve(before)
@@ -159,7 +134,7 @@ class ToggleableShuffling(Pipeline):
             self._state = self._planner.resize(cursor, size)
         return self._state
 
-    @_locked
+    @locked
     def skip(self, n: int) -> None:
         """Moves on as `n` calls of ``next()`` would if no example failed, and loads nothing."""
         if checks.whole("n", n, minimum=0):
@@ -169,24 +144,25 @@ class ToggleableShuffling(Pipeline):
             after, spans = planner.step(before, self._end_epoch)
             self._move(before, after, Loaded(None, spans, []))
 
-    @_locked
+    @locked
     def start_shuffle(self) -> None:
         """Shuffles what this epoch has not served yet, and every later epoch."""
         self._drop_guesses()
         self._state = self._planner.toggle(self._current(), True)
 
-    @_locked
+    @locked
     def stop_shuffle(self) -> None:
         """Serves the rest of this epoch, and every later epoch, in index order."""
+        self._drop_guesses()
         self._state = self._planner.toggle(self._state, False)
 
-    @_locked
+    @locked
     def reset(self) -> None:
         """Goes back to the start, with a new order if shuffling. `elapsed_epochs` is kept."""
         self._drop_guesses()
         self._start(self._state.restarted_key, self._state.shuffling, self._state.follows)
 
-    @_locked
+    @locked
     def set_epoch(self, epoch: int) -> None:
         """Sets `elapsed_epochs`, which from now on changes only through this method."""
         epoch, key = checks.whole("epoch", epoch, minimum=0), self._state.key
@@ -194,7 +170,7 @@ class ToggleableShuffling(Pipeline):
         self._state = self._state._replace(key=key, follows=True)
         self._epoch_datasets.catch_up(epoch)
 
-    @_locked
+    @locked
     def serialize(self, serializer: Serializer) -> None:
         attached = Attachments(self._planner.ordering.sampler, self._epoch_datasets)
         cursor = self._state if is_loading(serializer) else self._current()
@@ -231,19 +207,19 @@ class ToggleableShuffling(Pipeline):
             **vars(self),
             "_prefetcher": None,
             "_version": None,
-            "_lock": None,
+            "_cursor_lock": None,
             "_finalized": False,
         }
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _lock=new_lock())
+        vars(self).update(state, _cursor_lock=new_lock())
 
-    @_reading
+    @reading
     def seed(self) -> int:
         """The seed in use."""
         return self._state.key.seed
 
-    @_reading
+    @reading
     def indices(self) -> Indices | None:
         """Those of the batch last served or skipped, or None before the first."""
         served = self._served
@@ -251,7 +227,7 @@ class ToggleableShuffling(Pipeline):
             return None
         return (Task(served, False).indices if isinstance(served, list) else served).copy()
 
-    @_reading
+    @reading
     def failed(self) -> list[int]:
         """The indices that ``on_error`` has let pass, in ascending order."""
         return sorted(self._errors.failed)

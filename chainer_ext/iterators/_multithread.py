@@ -86,7 +86,7 @@ class ToggleableShufflingMultithreadIterator(
         return super()._run(task, guesses)
 
     def serialize(self, serializer: Serializer) -> None:
-        with self._lock:
+        with self._cursor_lock:
             super().serialize(serializer)
             if not is_loading(serializer):
                 serializer("_order", self._state.plan.indices())  # Chainer's class reads this name.

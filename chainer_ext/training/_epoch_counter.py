@@ -17,8 +17,8 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
     """Makes its targets follow the trainer's epoch, and saves them in the trainer's snapshots.
 
     Args:
-        targets: One of, or a list or dict of: `EpochDataset`s, wrapped or not; stock iterators
-            over them; our iterators, such as an Evaluator's.
+        targets: One of, or a list or dict of: `EpochDataset`s, wrapped or not; Chainer's
+            iterators over them; our iterators, such as an Evaluator's.
     """
 
     priority = PRIORITY_FIRST
@@ -52,7 +52,7 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
             if self._datasets.overlaps(EpochGroup(getattr(iterator, "dataset", None)))
         ]
         iterators = {id(iterator): iterator for iterator in [*self._given, *readers]}.values()
-        # The main iterator's passes are the trainer's epochs, and it knows them ahead of time.
+        # The main iterator's epochs are the trainer's, and it knows them ahead of time.
         self._followers = [it for it in iterators if _is_ours(it) and it is not main]
         for iterator in iterators:
             if not _is_ours(iterator):

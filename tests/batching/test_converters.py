@@ -208,3 +208,11 @@ def test_cupy_without_a_gpu():
         pytest.skip("there is a GPU")
     with pytest.raises(RuntimeError, match="no CUDA device"):
         concat_examples([X], 0)
+
+
+@pytest.mark.parametrize("padding", [0, -1, (2.5, 7, 0)])
+@pytest.mark.parametrize("width", [1, 900])
+def test_a_plain_list_of_sequences_is_padded_as_chainer_pads_it(padding, width):
+    rows = [(numpy.ones((n, width), "f"), numpy.ones(4 - n, "u1"), T[n]) for n in (2, 0, 4, 1)]
+    expected = chainer.dataset.concat_examples(rows, None, padding)
+    assert_same(concat_examples(rows, None, padding), expected)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import threading
 
 import chainer
 import numpy
@@ -128,3 +129,18 @@ def test_a_subclass_that_overrides_dunder_next_is_not_bypassed():
             return super().__next__() * 2
 
     assert Doubling([1, 2], 1, shuffle=False).next() == [1, 1]
+
+
+def test_a_subclass_may_have_attributes_of_its_own_under_our_newer_names():
+    class Guarded(Serial):
+        def __init__(self):
+            super().__init__([1], 1)
+            self._lock, self.seed, self.indices, self.failed = threading.Lock(), 1, 2, 3
+
+        def __next__(self):
+            with self._lock:
+                return super().__next__()
+
+    iterator = Guarded()
+    load(save(iterator), iterator)
+    assert (iterator.next(), iterator.seed, iterator.indices, iterator.failed) == ([1], 1, 2, 3)
