@@ -17,8 +17,8 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
     """Makes its targets follow the trainer's epoch, and saves them in the trainer's snapshots.
 
     Args:
-        targets: One of, or a list or dict of: `EpochDataset`s, wrapped or not; Chainer's
-            iterators over them; our iterators, such as an Evaluator's.
+        targets: One target, or a list or dict of them. Each is an `EpochDataset`, wrapped or not,
+            one of Chainer's iterators over such, or one of ours, such as an Evaluator's.
     """
 
     priority = PRIORITY_FIRST
