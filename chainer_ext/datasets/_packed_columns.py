@@ -94,6 +94,8 @@ def open_folder(folder: Path) -> tuple[Any, list[Field], int]:
 
 def _open(folder: Path, number: int, entry: dict[str, Any], length: int) -> Field:
     def load(name: str) -> Array:
+        if 0 in entry["shape"] and name == values_name:  # NumPy 1 cannot map an empty array.
+            return numpy.asarray(numpy.load(folder / name, allow_pickle=False))
         return numpy.asarray(numpy.lib.format.open_memmap(folder / name, "r"))
 
     values_name, offsets_name = file_names(number)
