@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import length_hint
 from typing import TYPE_CHECKING
 
 from chainer_ext.core import BadExample, Example, Scope, Task, call_user_code
@@ -36,7 +37,8 @@ class SplitTask:
         self.width = sum(len(span.indices) for span in task.spans)
         # A list's iterator ends, for all threads at once, when the list is cleared.
         self._indices = [list(span.indices.flat) for span in task.spans]
-        self._claims = list(map(enumerate, self._indices))
+        self._unclaimed = list(map(iter, self._indices))
+        self._claims = list(map(enumerate, self._unclaimed))
         self._examples: list[dict[int, Example]] = [{} for _ in task.spans]
         self._bad: list[BadExample] = []
         self._errors: dict[tuple[int, int], BaseException] = {}
@@ -44,6 +46,8 @@ class SplitTask:
     def work(self) -> None:
         loader = self._loader
         for number, span in enumerate(self._task.spans):
+            if not length_hint(self._unclaimed[number]):
+                continue
             scope = loader.scope("examples", span)
             scope.seeds_globals = False
             examples = loader.source.examples(span, self._claims[number], scope, self._bad)
