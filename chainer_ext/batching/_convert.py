@@ -88,10 +88,10 @@ def join_columns(layout: Layout, columns: list[Any], padding: Any = None) -> Any
 
 
 def _concat_values(values: list[Any], padding: Any) -> Any:
-    if not isinstance(values[0], numpy.ndarray) and is_plain(
-        (array := numpy.asarray(values)).dtype
-    ):
-        return array
+    if not isinstance(values[0], numpy.ndarray):
+        array = numpy.asarray(values)
+        if is_plain(array.dtype):
+            return array
     return _concat_rows(values, padding)
 
 

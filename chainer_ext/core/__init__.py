@@ -7,6 +7,7 @@ from chainer_ext.core import _settings as settings
 from chainer_ext.core._gate import Scope, call_user_code, current_epoch, current_rank, current_rng
 from chainer_ext.core._labels import Labels
 from chainer_ext.core._locks import new_lock
+from chainer_ext.core._memory import MemoryFile
 from chainer_ext.core._serializing import flush_folder, is_loading, optional, whole_number
 from chainer_ext.core._task import (
     BadExample,
@@ -16,6 +17,16 @@ from chainer_ext.core._task import (
     Salvaged,
     Span,
     Task,
+    add_note,
     describe,
 )
-from chainer_ext.core._types import Array, Converter, Dataset, Example, Indices, Serializer, T
+from chainer_ext.core._types import (
+    Array,
+    Communicator,
+    Converter,
+    Dataset,
+    Example,
+    Indices,
+    Serializer,
+    T,
+)

@@ -44,11 +44,8 @@ class Labels:
 
     def chunks(self) -> Iterator[tuple[slice, Indices]]:
         for chunk in self._chunks:
-            labels = self._array[chunk]
-            yield (
-                chunk,
-                self.names.searchsorted(labels) if self._table is None else self._table[labels],
-            )
+            labels, table = self._array[chunk], self._table
+            yield chunk, self.names.searchsorted(labels) if table is None else table[labels]
 
     def numbers(self) -> Indices:
         """In the smallest dtype that holds them."""

@@ -72,6 +72,11 @@ def describe(indices: Indices) -> str:
     return f"indices {indices[:256].tolist()}{more}"
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """As the method of that name, which Python has from 3.11 on."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
 class Failure(NamedTuple):
     """The result of a task that raised."""
 

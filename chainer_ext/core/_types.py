@@ -25,3 +25,13 @@ class Dataset(Protocol):
 class Serializer(Protocol):
     def __call__(self, key: str, value: T) -> T: ...
     def __getitem__(self, key: str) -> Serializer: ...
+
+
+class Communicator(Protocol):
+    """ChainerMN's."""
+
+    rank: int
+    size: int
+
+    def bcast_obj(self, obj: T | None) -> T: ...
+    def allreduce_obj(self, obj: T) -> T: ...

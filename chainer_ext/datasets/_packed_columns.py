@@ -28,14 +28,10 @@ class Field(NamedTuple):
 
     def get(self, index: int) -> Example:
         kind, values, offsets = self
+        if offsets is None and kind == "array":
+            return values[index, ...].copy()
         if offsets is None:
-            return (
-                values[index, ...].copy()
-                if kind == "array"
-                else values[index]
-                if kind == "scalar"
-                else values[index].item()
-            )
+            return values[index] if kind == "scalar" else values[index].item()
         part = values[offsets[index] : offsets[index + 1]]
         if kind == "array":
             return part.copy()
@@ -100,10 +96,8 @@ def _open(folder: Path, number: int, entry: dict[str, Any], length: int) -> Fiel
 
     values_name, offsets_name = file_names(number)
     values, offsets = load(values_name), load(offsets_name) if entry["has_offsets"] else None
-    if entry["kind"] not in KINDS or [str(values.dtype), list(values.shape)] != [
-        entry["dtype"],
-        entry["shape"],
-    ]:
+    form = str(values.dtype), list(values.shape)
+    if entry["kind"] not in KINDS or form != (entry["dtype"], entry["shape"]):
         raise ValueError(f"{values_name} does not match its description")
     ends = (0, length) if offsets is None else offsets[[0, -1]].tolist()
     is_whole = offsets is None or (offsets.shape, offsets.dtype.str) == ((length + 1,), "<i8")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from typing import IO, Any
+from typing import Any
 
 import numpy
 
-from chainer_ext.core import Array, Example, checks
+from chainer_ext.core import Array, Example, MemoryFile, checks
 from chainer_ext.datasets._packed import PackedDataset
 from chainer_ext.datasets._packed_columns import NUMBERS, Field
 
@@ -32,12 +31,11 @@ def _form(value: Example) -> _Form:
 
 
 def _show(value: Example) -> str:
-    form = (
-        f" of dtype {value.dtype} and shape {value.shape}" if type(value) is numpy.ndarray else ""
-    )
-    size = f" of {len(value)}" if type(value) in (tuple, dict) else ""
-    keys = f" with keys {checks.brief(list(value))}" if type(value) is dict else ""
-    return f"a {type(value).__name__}{form}{keys or size}"
+    if type(value) is numpy.ndarray:
+        return f"a ndarray of dtype {value.dtype} and shape {value.shape}"
+    if type(value) is dict:
+        return f"a dict with keys {checks.brief(list(value))}"
+    return f"a tuple of {len(value)}" if type(value) is tuple else f"a {type(value).__name__}"
 
 
 def _unlike(index: int, value: Example, first: str) -> TypeError:
@@ -53,7 +51,7 @@ def _unlike(index: int, value: Example, first: str) -> TypeError:
 
 
 class _FieldWriter:
-    def __init__(self, first: Example, new_file: Callable[[], IO[bytes]]) -> None:
+    def __init__(self, first: Example, new_file: Callable[[], Any]) -> None:
         self._form, self._first = _form(first), _show(first)
         self.kind, *rest = self._form
         if self.kind is None:
@@ -82,11 +80,12 @@ class _FieldWriter:
         if self.kind == "str":
             values = [text.encode("utf-8", "surrogatepass") for text in values]
         if self.kind != "array":
-            self.files[0].writelines(values)
+            self.files[0].write(b"".join(values))
         elif values[0].nbytes < 4096:
             self.files[0].write(_bytes_of(numpy.concatenate(values, dtype=self._dtype)))
         else:
-            self.files[0].writelines(map(_bytes_of, values))
+            for value in values:
+                self.files[0].write(_bytes_of(value))
         sizes = list(map(len, values))
         self._sizes = {min(*self._sizes, *sizes, sizes[0]), max(*self._sizes, *sizes, sizes[0])}
         ends = numpy.cumsum(sizes, dtype="<i8") + self._end
@@ -119,8 +118,8 @@ class Packer:
         with suppress(OSError):  # Flushing what is thrown away can fail again on a full disk.
             self._open_files.close()
 
-    def _new_file(self) -> IO[bytes]:
-        return io.BytesIO()
+    def _new_file(self) -> Any:
+        return MemoryFile()
 
     @property
     def size(self) -> int:
@@ -150,17 +149,11 @@ class Packer:
         if type(structure) is int:
             yield structure, values
             return
-        kind, keys = (
-            (dict, structure["keys"])
-            if "keys" in structure
-            else (tuple, range(len(structure["items"])))
-        )
+        kind = dict if "keys" in structure else tuple
+        keys = structure.get("keys", range(len(structure["items"])))
         for offset, value in enumerate(values):
-            if (
-                type(value) is not kind
-                or len(value) != len(keys)
-                or (kind is dict and set(value) != set(keys))
-            ):
+            is_alike = type(value) is kind and len(value) == len(keys)
+            if not is_alike or (kind is dict and set(value) != set(keys)):
                 first = _show(dict.fromkeys(keys) if kind is dict else tuple(keys))
                 raise _unlike(self._length + offset, value, first)
         for key, item in zip(keys, structure["items"]):
@@ -169,9 +162,7 @@ class Packer:
     def finish(self) -> PackedDataset:
         fields = []
         for writer in self._writers:
-            arrays: list[Any] = [
-                numpy.ndarray(shape, dtype, file.getvalue(), HEADER)  # type: ignore[attr-defined]
-                for file, (dtype, shape) in zip(writer.files, writer.forms(self._length))
-            ]
-            fields.append(Field(writer.kind, arrays[0], arrays[1] if arrays[1:] else None))
+            forms = zip(writer.files, writer.forms(self._length))
+            values, *offsets = [file.freeze(*form, HEADER) for file, form in forms]
+            fields.append(Field(writer.kind, values, offsets[0] if offsets else None))
         return PackedDataset._in_memory(self._structure, fields, self._length)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from typing import NamedTuple, Protocol, Union
+from typing import NamedTuple, Union
 
-from chainer_ext.core import Dataset, T, checks, seeding
+from chainer_ext.core import Communicator, Dataset, checks, seeding
 from chainer_ext.datasets import EpochGroup
 from chainer_ext.ordering import (
     BatchSampler,
@@ -48,13 +48,6 @@ class Plans(NamedTuple):
 
 def conflict(name: str) -> ValueError:
     return ValueError(f"{name} cannot be set beside a batch_sampler, which chooses whole batches")
-
-
-class Communicator(Protocol):
-    rank: int
-    size: int
-
-    def bcast_obj(self, obj: T | None) -> T: ...
 
 
 Shard = Union[tuple[int, int], Communicator]

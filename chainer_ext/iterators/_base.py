@@ -58,11 +58,8 @@ class ToggleableShuffling(Pipeline):
         on_resize: str,
     ) -> None:
         self._cursor_lock = new_lock()
-        self._shuffle, self._repeat, self._sampler = (
-            plans.shuffle,
-            plans.repeat,
-            plans.order_sampler,
-        )
+        self._shuffle, self._repeat = plans.shuffle, plans.repeat
+        self._sampler = plans.order_sampler
         planner = plans.planner()
         self._on_resize = checks.one_of("on_resize", on_resize, ("raise", "restart_epoch"))
         on_error = checks.one_of("on_error", on_error, ("raise", "skip", "replace"))
@@ -128,8 +125,7 @@ class ToggleableShuffling(Pipeline):
     def _current(self) -> Cursor:
         """The cursor, once it has followed the dataset's length and the sampler's settings."""
         cursor, size = self._state, len(self._loader.dataset)
-        is_stale = not cursor.current_position and self._planner.is_stale(cursor)
-        if is_stale or size != cursor.plan.dataset_size:
+        if self._planner.is_stale(cursor) or size != cursor.plan.dataset_size:
             self._drop_guesses()
             self._state = self._planner.resize(cursor, size)
         return self._state
@@ -203,13 +199,8 @@ class ToggleableShuffling(Pipeline):
         return other
 
     def __getstate__(self) -> dict[str, object]:
-        return {
-            **vars(self),
-            "_prefetcher": None,
-            "_version": None,
-            "_cursor_lock": None,
-            "_finalized": False,
-        }
+        running = dict.fromkeys(["_prefetcher", "_version", "_cursor_lock"])
+        return {**vars(self), **running, "_finalized": False}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _cursor_lock=new_lock())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.core import BadExample, Failure, Indices, Span
+from chainer_ext.core import BadExample, Failure, Indices, Span, add_note
 
 
 class ErrorLog(NamedTuple):
@@ -38,8 +38,7 @@ class ErrorLog(NamedTuple):
 
 
 def give_up(example: BadExample, how_many: str) -> Failure:
-    error = example.failure.error
-    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), f"{how_many} have failed"]
+    add_note(example.failure.error, f"{how_many} have failed")
     return example.failure
 
 

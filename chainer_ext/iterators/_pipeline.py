@@ -60,9 +60,7 @@ class Pipeline:
             return after, Loaded(Failure(StopIteration()), [], [])
         task = tuple.__new__(Task, (spans, self._loader.converter is not None, b""))
         guesses = _guesses(self._planner, after, task.convert, True)
-        return after, (self._load if self._errors.on_error == "replace" else self._run)(
-            task, guesses
-        )
+        return after, self._load(task, guesses)
 
     def _serve_by_epoch(self, cursor: Cursor) -> tuple[Cursor, Loaded]:
         """Loads the part of a batch that lies in one epoch before that epoch's hooks run."""
@@ -113,9 +111,8 @@ class Pipeline:
                 loaded = loaded._replace(batch=failure or loaded.batch)
                 break
             cursor, loaded = self._serve(cursor)
-        return cursor._replace(
-            is_new_epoch=first.is_new_epoch or cursor.epoch > first.epoch
-        ), loaded
+        is_new_epoch = first.is_new_epoch or cursor.epoch > first.epoch
+        return cursor._replace(is_new_epoch=is_new_epoch), loaded
 
     def _load(self, task: Task, guesses: Iterator[Task]) -> Loaded:
         if self._errors.on_error != "replace":

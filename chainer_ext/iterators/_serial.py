@@ -15,7 +15,7 @@ class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.S
     """Chainer's ``SerialIterator``, seeded, exactly resumable, with shuffling that can be toggled.
 
     Args:
-        dataset: Datasetthing with ``__len__`` and ``__getitem__``.
+        dataset: Anything with ``__len__`` and ``__getitem__``.
         batch_size: The examples in a batch. It may be assigned later.
         repeat: If false, stops after one epoch.
         shuffle: If false, serves in index order until `start_shuffle`.

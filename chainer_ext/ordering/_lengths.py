@@ -66,11 +66,8 @@ class LengthBatchSampler(SizedSampler):
         return tokens, examples
 
     def _longest(self) -> Array:
-        return (
-            self.lengths
-            if self.lengths.ndim == 1
-            else functools.reduce(numpy.maximum, self.lengths.T)
-        )
+        lengths = self.lengths
+        return lengths if lengths.ndim == 1 else functools.reduce(numpy.maximum, lengths.T)
 
     def __call__(self, epoch: int, shuffle: bool) -> list[Indices]:
         """The batches of an epoch. It draws from ``numpy.random``, which our iterators seed."""

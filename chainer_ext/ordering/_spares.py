@@ -25,9 +25,8 @@ def with_spares(span: Span, count: int) -> Span:
     while math.gcd(stride, size) != 1:
         stride += 1
     # Multiplying and shifting hashes all positions at once.
-    mixed = (offsets + span.position).astype(numpy.uint64) + numpy.uint64(
-        seeding.number("spares", *span.key)
-    )
+    mixed = (offsets + span.position).astype(numpy.uint64)
+    mixed += numpy.uint64(seeding.number("spares", *span.key))
     for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         mixed *= numpy.uint64(factor)
         mixed ^= mixed >> numpy.uint64(31)

@@ -77,9 +77,8 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
         return zlib.crc32(self._weights.data)
 
     def __call__(self, current_order: Indices, current_position: int) -> Indices:
-        shares = self._check(
-            checks.weights("weights", self._weights)
-        )  # They may be edited in place.
+        # Checked again, as they may have been edited in place.
+        shares = self._check(checks.weights("weights", self._weights))
         shares /= shares.max()
         if not self.replacement:
             # Each example arrives after an exponential wait, at a rate of its weight.

@@ -1,4 +1,4 @@
-"""Each stored format, key by key. docs/snapshots.md describes them."""
+"""Each stored format, key by key. docs/formats.md describes them."""
 
 from chainer_ext.snapshots._checkpoint import (
     CheckpointData,

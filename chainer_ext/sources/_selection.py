@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy
 
-from chainer_ext.batching import Batch, Layout, check_bounds, gather
+from chainer_ext.batching import Batch, Layout, Ragged, check_bounds, gather
 from chainer_ext.core import Array, Example, Indices
 
 #: A column as its rows, and a function that gives them stacked.
@@ -75,7 +75,7 @@ class Copied(NamedTuple):
 
     def values(self) -> Values:
         column = self.stack()
-        column = column.compact() if hasattr(column, "compact") else column
+        column = column.compact() if type(column) is Ragged else column
         return list(column), lambda: column
 
 

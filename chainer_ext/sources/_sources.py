@@ -10,7 +10,17 @@ from typing import Any, NoReturn, Protocol
 import chainer
 import numpy
 
-from chainer_ext.core import BadExample, Dataset, Example, Failure, Indices, Scope, Span, describe
+from chainer_ext.core import (
+    BadExample,
+    Dataset,
+    Example,
+    Failure,
+    Indices,
+    Scope,
+    Span,
+    add_note,
+    describe,
+)
 
 _MIXINS_GETITEM = chainer.dataset.DatasetMixin.__getitem__
 #: Examples to load: the offset of each in its span, and its index.
@@ -102,9 +112,8 @@ class TolerantSource:
                 yield from self._source.examples(span, claims, scope, bad)
                 return
         for scope.offset, index in claims:
-            for candidate in chain(
-                [index], () if span.spares is None else span.spares[scope.offset]
-            ):
+            spares = () if span.spares is None else span.spares[scope.offset]
+            for candidate in chain([index], spares):
                 try:
                     example = self.example(candidate)
                 except Exception as error:
@@ -142,5 +151,5 @@ def is_stored(dataset: Dataset) -> bool:
 def raise_with_note(error: Exception, note: str) -> NoReturn:
     if isinstance(error, StopIteration):  # It would pass for the end of the data.
         raise RuntimeError(f"StopIteration was raised {note}") from error
-    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+    add_note(error, note)
     raise error

@@ -18,10 +18,10 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import checks
+from chainer_ext.core import Communicator, checks
 from chainer_ext.training import _run_state, _settings
 from chainer_ext.training._checkpoint_folder import CheckpointFolder
-from chainer_ext.training._protocols import Communicator, Trainer, Trigger
+from chainer_ext.training._protocols import Trainer, Trigger
 from chainer_ext.training._signal_catcher import SignalCatcher
 from chainer_ext.training._targets import gather, iterators_of, unwrap
 from chainer_ext.training._triggers import checked_trigger
@@ -60,10 +60,8 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
     def initialize(self, trainer: Trainer) -> None:
         if sum(isinstance(e.extension, Checkpoint) for e in trainer._extensions.values()) > 1:
             raise ValueError("a trainer takes one Checkpoint: join triggers with AnyTrigger")
-        ranks, shard = (
-            self._communicator,
-            getattr(unwrap(iterators_of(trainer).get("main")), "shard", None),
-        )
+        ranks = self._communicator
+        shard = getattr(unwrap(iterators_of(trainer).get("main")), "shard", None)
         rank, n_ranks = (ranks.rank, ranks.size) if ranks else shard or (0, 1)
         self._folder = folder = CheckpointFolder(Path(trainer.out), rank, n_ranks, ranks)
         self._baselines = [_settings.read(trainer)]

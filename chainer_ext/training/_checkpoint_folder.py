@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from chainer_ext import snapshots
+from chainer_ext.core import Communicator
 from chainer_ext.snapshots import CheckpointData, CheckpointName
-from chainer_ext.training._protocols import Communicator
 from chainer_ext.training._targets import gather
 
 

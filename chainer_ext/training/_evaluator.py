@@ -11,9 +11,8 @@ import chainer
 import numpy
 from chainer.training import extensions
 
-from chainer_ext.core import Example
+from chainer_ext.core import Communicator, Example
 from chainer_ext.datasets import BatchedDataset
-from chainer_ext.training._protocols import Communicator
 from chainer_ext.training._targets import gather, scalar
 
 

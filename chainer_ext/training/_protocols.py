@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from chainer_ext.core import Serializer, T
+from chainer_ext.core import Serializer
 
 
 class Updater(Protocol):
@@ -33,13 +33,6 @@ class Trainer(Protocol):
 class Entry(Protocol):
     extension: Any
     trigger: Trigger
-
-
-class Communicator(Protocol):
-    rank: int
-    size: int
-
-    def allreduce_obj(self, obj: T) -> T: ...
 
 
 Trigger = Callable[[Trainer], bool]

@@ -8,8 +8,8 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import T
-from chainer_ext.training._protocols import Communicator, Trainer
+from chainer_ext.core import Communicator, T
+from chainer_ext.training._protocols import Trainer
 
 #: Ahead of all Chainer's extensions, so that an evaluation or a snapshot sees what ours did.
 PRIORITY_FIRST = chainer.training.PRIORITY_WRITER + 100

@@ -16,7 +16,7 @@ from typing import IO, Any, ClassVar
 import cloudpickle
 import numpy
 
-from chainer_ext.core import Array, seeding
+from chainer_ext.core import Array, MemoryFile, seeding
 
 # cloudpickle copies lambdas and the classes of the main script. When a result refers to such a
 # copy, it is sent as a token and arrives as the original.
@@ -100,7 +100,7 @@ def _view(
 
 def _is_large_and_immutable(value: Any) -> bool:
     base = getattr(value, "base", None) if type(value) is numpy.ndarray else None
-    is_frozen = type(base) is bytes
+    is_frozen = type(base) in (bytes, MemoryFile)
     return is_frozen and value.nbytes >= 1 << 20 and value.flags.c_contiguous
 
 
