@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import numpy
@@ -46,24 +47,51 @@ def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """Applies `function` to whatever in `nest` is not a tuple, list or dict."""
     if isinstance(nest, dict):
         result = copy.copy(nest)
-        result.update({key: map_leaves(function, value) for key, value in nest.items()})
+        for key, value in nest.items():  # Not by `update`, which adds in a Counter.
+            if (mapped := map_leaves(function, value)) is not value:
+                result[key] = mapped
         return result
     if type(nest) in (tuple, list):
         return type(nest)([map_leaves(function, item) for item in nest])
-    if isinstance(nest, tuple) and hasattr(nest, "_make"):
+    if _is_named_tuple(nest):
         return nest._make([map_leaves(function, item) for item in nest])
     return function(nest)
 
 
 def leaves(nest: Any) -> Iterator[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, nest)
-    return iter(found)
+    """What `map_leaves` would visit. A container is entered once, so it may hold itself."""
+    todo, entered = [nest], {}
+    while todo:
+        part = todo.pop()
+        if not (isinstance(part, dict) or type(part) in (tuple, list) or _is_named_tuple(part)):
+            yield part
+        elif id(part) not in entered:
+            entered[id(part)] = part
+            todo += list(part.values() if isinstance(part, dict) else part)[::-1]
 
 
-def detach(example: Example) -> Example:
+def _is_named_tuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_make")
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Those of an instance, in its dict or its slots."""
+    slots = [
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if type(member) is MemberDescriptorType and hasattr(value, name)
+    ]
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots}}
+
+
+def detach(example: Example, copy_leaf: Callable[[Example], Example] | None = None) -> Example:
     """A copy of `example`, safe from a dataset that refills its memory."""
-    return map_leaves(_copy, example)
+    try:
+        return map_leaves(copy_leaf or _copy, example)
+    except Exception:  # It holds itself, or a container that cannot be assigned to.
+        return _copy(example)
 
 
 def _copy(leaf: Example) -> Example:

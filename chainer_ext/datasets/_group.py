@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from itertools import islice
 
+from chainer_ext.batching import attributes_of
 from chainer_ext.core import Scope, Serializer, call_user_code, is_loading
 from chainer_ext.datasets._epoch import EpochDataset
 
@@ -24,9 +25,7 @@ def parts_of(dataset: object) -> Iterator[object]:
             continue
         seen.add(id(part))
         yield part
-        slots = [name for kind in type(part).__mro__ for name in vars(kind).get("__slots__", ())]
-        held = [*getattr(part, "__dict__", {}).values(), *(getattr(part, s, None) for s in slots)]
-        todo += [(item, 0) for item in reversed(held)]
+        todo += [(item, 0) for item in reversed(attributes_of(part).values())]
         if isinstance(part, (tuple, list, dict)) and depth < len(_WIDTHS):
             items = part.values() if isinstance(part, dict) else part
             count = len(part) if len(part) <= _WIDTHS[depth] else 1

@@ -94,6 +94,8 @@ def checked_rows(name: str, rows: ArrayLike, length: int) -> Indices:
 
 def _as_columns(name: str, value: Any) -> Any:
     """Keeps dicts, and lists or tuples of columns, as they are. Other sequences are one column."""
+    if is_table(value):  # First, as one of SciPy's formats is a dict.
+        return as_column(name, value)
     if isinstance(value, (dict, list, tuple)) and not value:
         raise ValueError(f"{name} must not be empty, but is {value!r}")
     if isinstance(value, dict):
@@ -101,8 +103,6 @@ def _as_columns(name: str, value: Any) -> Any:
     if isinstance(value, (list, tuple)) and _holds_columns(value[0]):
         items = [_as_columns(f"{name}[{i}]", item) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
-    if is_table(value):
-        return as_column(name, value)
     try:
         array = value if is_gpu_array(value) else numpy.asanyarray(value)
     except ValueError as error:
@@ -115,4 +115,5 @@ def _as_columns(name: str, value: Any) -> Any:
 
 
 def _holds_columns(value: Any) -> bool:
-    return any(is_table(leaf) or getattr(leaf, "ndim", 0) for leaf in leaves(value))
+    parts = [value] if is_table(value) else leaves(value)
+    return any(is_table(part) or getattr(part, "ndim", 0) for part in parts)

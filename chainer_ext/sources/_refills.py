@@ -1,20 +1,25 @@
 """Protects batches from a dataset that returns one buffer, refilled, each time.
 
 Worker processes copy every example anyway. Elsewhere that would slow everybody down, so examples
-are copied only if the first two reads of a thread gave the same memory.
+are copied only if the first two reads of a thread gave the same memory. Objects other than
+containers and dataclasses keep their identity, unless the second read changed the first's arrays.
 """
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import threading
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy
 
-from chainer_ext.batching import detach, leaves, map_leaves
-from chainer_ext.core import Example, Scope
+from chainer_ext.batching import attributes_of, detach, leaves
+from chainer_ext.core import Array, Example, Scope
+
+_TABLE = 64 << 20  # Bytes from which an array in an object is taken for shared data.
 
 
 class RefillGuard(threading.local):
@@ -41,13 +46,15 @@ class RefillGuard(threading.local):
                 batch.append(self._copy(example))
             elif not self._first:
                 batch.append(self._copy(example))
-                self._first = [example, _contents(example)]
+                self._first = [example, _contents(example), _copy_within(example)]
             else:
-                (first, contents), self._first = self._first, []
-                self._copies = _overlap(first, example)
+                (first, contents, intact), self._first = self._first, []
+                is_refilled = _contents(first) != contents
+                self._copies = is_refilled or _overlap(first, example)
+                if is_refilled:
+                    self._claim(_addresses(first) & _addresses(example))
+                    self._copy, batch = _copy_within, [intact] if batch else []
                 if self._copies:
-                    if _contents(first) != contents:
-                        self._claim(_addresses(first) & _addresses(example))
                     return [*batch, self._copy(example)]
                 return [first, example] if batch else [example]  # The dataset's own objects.
         return batch
@@ -66,7 +73,28 @@ class RefillGuard(threading.local):
 
 def _copy_buffers(example: Example) -> Example:
     """Other objects keep their identity."""
-    return map_leaves(lambda leaf: detach(leaf) if _addresses(leaf) else leaf, example)
+    return detach(example, lambda leaf: detach(leaf) if _addresses(leaf) else leaf)
+
+
+def _copy_within(example: Example) -> Example:
+    """Also the arrays in the attributes of other objects, of which it makes shallow copies."""
+
+    def copy_leaf(leaf: Example) -> Example:
+        if _addresses(leaf) or not (arrays := _held_arrays(leaf)):
+            return _copy_buffers(leaf)
+        with suppress(Exception):  # It refuses to be copied.
+            twin = copy.copy(leaf)
+            for name, array in arrays.items() if twin is not leaf else ():
+                object.__setattr__(twin, name, detach(array))
+            return twin
+        return leaf
+
+    return detach(example, copy_leaf)
+
+
+def _held_arrays(leaf: Example) -> dict[str, Array]:
+    held = attributes_of(leaf).items()
+    return {name: x for name, x in held if type(x) is numpy.ndarray and x.nbytes < _TABLE}
 
 
 def _is_loader(ident: int) -> bool:
@@ -74,8 +102,8 @@ def _is_loader(ident: int) -> bool:
 
 
 def _contents(example: Example) -> list[int]:
-    arrays = [leaf for leaf in leaves(example) if isinstance(leaf, numpy.ndarray)]
-    return [hash(array.tobytes()) for array in arrays]
+    held = [x for leaf in leaves(example) for x in [leaf, *_held_arrays(leaf).values()]]
+    return [hash(x.tobytes()) for x in held if isinstance(x, numpy.ndarray)]
 
 
 def _noting(examples: Iterator[Example], scope: Scope, offsets: list[int]) -> Iterator[Example]:
@@ -98,7 +126,8 @@ def _addresses(example: Example, depth: int = 2) -> set[int]:
         elif isinstance(leaf, bytearray):
             found.add(id(leaf))
         elif hasattr(type(leaf), "data_ptr"):  # PyTorch's tensors.
-            found.add(leaf.data_ptr())
+            with suppress(RuntimeError):  # A sparse one has none.
+                found.add(leaf.data_ptr())
         elif depth and dataclasses.is_dataclass(leaf):
             fields = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
             found |= _addresses(fields, depth - 1)

@@ -96,7 +96,7 @@ def _reopen(open_file: Any, path: str, name: str) -> _OnDisk:
 def is_table(value: object) -> bool:
     """Whether this is a column or a frame of pandas, Polars, Arrow, SciPy, h5py or zarr."""
     kind = type(value)
-    marks = ("iloc", "__arrow_c_stream__", "__arrow_c_array__", "tocsr")
+    marks = ("iloc", "isna", "__arrow_c_stream__", "__arrow_c_array__", "tocsr")
     is_chunked = hasattr(kind, "chunks") and hasattr(kind, "shape")
     return is_chunked or any(hasattr(kind, mark) for mark in marks)
 
@@ -123,7 +123,7 @@ def as_column(name: str, value: Any) -> Any:
 
 def _values(name: str, column: Any) -> Array:
     if hasattr(column, "isna"):
-        nulls, empty = int(column.isna().sum()), column.iloc[:0]
+        nulls, empty = int(column.isna().sum()), getattr(column, "iloc", column)[:0]
     else:
         nulls, empty = column.null_count, column[:0]
     # Nulls would turn integers into floats, so the dtype is read from an empty slice.

@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -129,7 +130,7 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         return bool(stops)
 
     def _save(self, trainer: Trainer) -> None:
-        data, now = _run_state.capture(trainer), _settings.read(trainer)
+        data, now = _run_state.capture(trainer), _settings.read(trainer, chain(*self._baselines))
         self._changed |= {k for k in now if any(then.get(k) != now[k] for then in self._baselines)}
         data.notes["settings"] = {key: now[key] for key in now if key in self._changed}
         data.notes["sharded"] = self._is_sharded

@@ -6,9 +6,10 @@ Only those that the run has changed are restored, so an edit to the script is no
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Optional
 
+import chainer
 import numpy
 
 from chainer_ext.training._protocols import Trainer
@@ -17,6 +18,8 @@ from chainer_ext.training._targets import iterators_of, unwrap
 #: A number as JSON holds it, after the name of its NumPy dtype, if any. That decides promotion.
 Value = tuple[Optional[str], object]
 
+_PRESENT = ".<present>"
+_ABSENT: Value = (None, False)
 _LOSS_SCALING = ("_loss_scale", "_loss_scale_max", "_loss_scaling_isnan_ever")
 
 
@@ -33,22 +36,35 @@ def rules_of(trainer: Trainer) -> Iterator[tuple[str, Any, Any]]:
                 yield name + path, parameter, parameter.update_rule
 
 
+def _updaters(trainer: Trainer) -> list[tuple[str, Any]]:
+    return [*optimizers_of(trainer).items(), *((path, rule) for path, _, rule in rules_of(trainer))]
+
+
+def _hooks(trainer: Trainer) -> Iterator[tuple[str, dict[str, object], str]]:
+    """The path of each hook, the dict that holds it, and its name there."""
+    for path, owner in _updaters(trainer):
+        hookable = getattr(owner, "_hookable", owner)
+        for hooks in (hookable._pre_update_hooks, hookable._post_update_hooks):
+            yield from ((f"hook:{path}/{name}", hooks, name) for name in hooks)
+
+
 def _owners(trainer: Trainer) -> Iterator[tuple[str, object, tuple[str, ...] | None]]:
     """Each object that has settings, with their names. None stands for all its public ones."""
     for name, iterator in iterators_of(trainer).items():
         yield f"iterator:{name}", unwrap(iterator), ("batch_size",)
-    updaters = [(name, each, _LOSS_SCALING) for name, each in optimizers_of(trainer).items()]
-    for name, owner, names in [*updaters, *((n, r, ("enabled",)) for n, _, r in rules_of(trainer))]:
-        yield f"optimizer:{name}", owner, names
-        yield f"hyperparameters:{name}", getattr(owner, "hyperparam", None), None
-        hookable = getattr(owner, "_hookable", owner)
-        for hooks in (hookable._pre_update_hooks, hookable._post_update_hooks):
-            for hook in hooks:
-                yield f"hook:{name}/{hook}", hooks[hook], None
+    for path, owner in _updaters(trainer):
+        # A rule may count in attributes that Chainer does not save, as MSVAG's does.
+        is_rule = isinstance(owner, chainer.UpdateRule)
+        yield f"optimizer:{path}", owner, None if is_rule else _LOSS_SCALING
+        yield f"hyperparameters:{path}", getattr(owner, "hyperparam", None), None
+    for path, hooks, name in _hooks(trainer):
+        yield path, hooks[name], None
 
 
-def read(trainer: Trainer) -> dict[str, Value]:
-    values: dict[str, Value] = {}
+def read(trainer: Trainer, earlier: Iterable[str] = ()) -> dict[str, Value]:
+    """A hook that is among the `earlier` keys and has gone is listed as absent."""
+    values = {key: _ABSENT for key in earlier if key.endswith(_PRESENT)}
+    values.update({path + _PRESENT: (None, True) for path, _, _ in _hooks(trainer)})
     for path, owner, names in _owners(trainer):
         for name in names or [n for n in getattr(owner, "__dict__", ()) if n[0] != "_"]:
             value = getattr(owner, name, ())
@@ -62,10 +78,17 @@ def read(trainer: Trainer) -> dict[str, Value]:
 
 def restore(trainer: Trainer, values: dict[str, Value]) -> None:
     owners, now = {path: owner for path, owner, _ in _owners(trainer)}, read(trainer)
+    holders = {path: (hooks, name) for path, hooks, name in _hooks(trainer)}
+    missing = set()
     for key, (dtype, value) in values.items():
         path, _, name = key.rpartition(".")
-        if path not in owners:
-            message = f"the checkpoint has a value for {key}, but the script has not set that up"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        if key.endswith(_PRESENT) and not value:
+            hooks, hook = holders.get(path, ({}, ""))
+            hooks.pop(hook, None)
+        elif path not in owners:
+            missing.add(path)
         elif now.get(key) != (dtype, value):
             setattr(owners[path], name, numpy.dtype(dtype).type(value) if dtype else value)
+    for path in sorted(missing):
+        message = f"the checkpoint has values for {path}, but the script has not set that up"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -47,6 +47,9 @@ KINDS = {
     ),
     "sparse matrix": lambda _: (need("scipy.sparse").coo_matrix(X), T),
     "sparse array": lambda _: (need("scipy.sparse").csc_array(X), T),
+    "sparse dict": lambda _: (need("scipy.sparse").dok_matrix(X), T),
+    "pandas index": lambda _: (X, need("pandas").Index(T)),
+    "pandas array": lambda _: (X, need("pandas").array(T, "Int16")),
     "h5py": lambda folder: on_disk("h5py", folder),
     "zarr": lambda folder: on_disk("zarr", folder),
 }
@@ -121,3 +124,10 @@ def test_an_error_never_prints_the_data(call):
     with pytest.raises((TypeError, ValueError)) as caught:
         call([numpy.zeros(3)] * 9999)
     assert len(str(caught.value)) < 400
+
+
+def test_nulls_are_refused_in_the_arrays_of_pandas_too():
+    pandas = need("pandas")
+    for column in pandas.array([1, None]), pandas.Categorical(["x", None]):
+        with pytest.raises(ValueError, match=r"train\[0\] has 1 nulls"):
+            make_iterators((column,), None, 1)

@@ -1,5 +1,6 @@
 """A batch holds what ``dataset[i]`` gave when it was loaded, and keeps it."""
 
+import collections
 import dataclasses
 import functools
 import multiprocessing
@@ -331,3 +332,79 @@ def test_prepare_epoch_runs_once_and_blocks_no_other_dataset():
         thread.join(5)
     assert calls == [outer, inner]
     assert not any(thread.is_alive() for thread in threads)
+
+
+class Slotted:
+    __slots__ = ("value",)
+
+    def __init__(self, value):
+        self.value = value
+
+
+@pytest.mark.parametrize("box", [Slotted, lambda x: types.SimpleNamespace(value=x)])
+def test_a_buffer_may_be_refilled_inside_an_object_of_any_class(make, box):
+    buffer = numpy.zeros(2)
+    dataset = Computed(6, lambda i: (i, buffer.fill(i) or box(buffer)))
+    batches = list(one_thread(make, dataset, 3, False, False))
+    assert [row.value[0] for batch in batches for _, row in batch] == list(range(6))
+
+
+def test_objects_that_only_share_a_table_are_served_as_they_are():
+    table = numpy.zeros(2)
+    objects = [Slotted(table) for _ in range(4)]
+    assert Serial(Computed(4, objects.__getitem__), 4, shuffle=False).next() == objects
+
+
+class Frozen(dict):
+    def __setitem__(self, key, value):
+        raise TypeError("frozen")
+
+    update = __setitem__
+
+    def __reduce__(self):
+        return Frozen, (dict(self),)
+
+
+def tree(i):
+    root = {"a": i + 1, "children": []}
+    root["children"].append({"parent": root})
+    return root
+
+
+@pytest.mark.parametrize("converter", [None, list])
+@pytest.mark.parametrize(
+    "example",
+    [tree, lambda i: collections.Counter(a=i + 1), lambda i: Frozen(a=i + 1, x=numpy.zeros(2))],
+)
+def test_an_example_may_be_any_dict_and_may_hold_itself(make, example, converter):
+    batches = list(make(Computed(6, example), 3, False, False, converter=converter))
+    rows = [row for batch in batches for row in (batch.arrays if converter else batch)]
+    assert [(type(row), row["a"]) for row in rows] == [(type(example(0)), i + 1) for i in range(6)]
+
+
+def test_a_counter_in_a_whole_batch_keeps_its_counts():
+    assert chainer_ext.unwrap_batch([collections.Counter(a=2)], -1) == {"a": 2}
+
+
+def test_sparse_tensors_are_examples_like_any_other(make):
+    rows = pytest.importorskip("torch").eye(4)
+    with make(Computed(4, lambda i: rows[i].to_sparse()), 4, shuffle=False) as iterator:
+        assert [int(row.to_dense().argmax()) for row in iterator.next()] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        (numpy.ones(3, "f"), 1),
+        (numpy.ones(2, "d"), 1),
+        (numpy.ones(2, "f"), 1.5),
+        (numpy.ones(2, "f"), 1, 2),
+        [numpy.ones(2, "f"), 1],
+        (None, 1),
+    ],
+)
+def test_an_odd_example_among_labelled_arrays_comes_from_a_worker_as_it_was(odd):
+    rows = [(numpy.full(2, i, "f"), i) for i in range(5)]
+    rows.insert(3, odd)
+    with Multiprocess(Computed(6, rows.__getitem__), 6, shuffle=False, n_processes=1) as iterator:
+        assert repr(list(iterator.next())) == repr(rows)

@@ -63,6 +63,19 @@ def hyperparameters(trainer):
     at(trainer, 8, lambda: setattr(trainer.updater.get_iterator("main"), "batch_size", 5))
 
 
+def a_hook_that_is_removed(trainer):
+    optimizer = parts(trainer)[0]
+    optimizer.add_hook(chainer.optimizer_hooks.WeightDecay(0.1))
+    at(trainer, 5, lambda: optimizer.remove_hook("WeightDecay"))
+
+
+def a_rule_that_counts_in_an_attribute(trainer):
+    optimizer = chainer.optimizers.MSVAG().setup(parts(trainer)[0].target)
+    optimizer.use_auto_new_epoch = True
+    trainer.updater._optimizers["main"] = optimizer
+    del trainer._extensions["ExponentialShift"]
+
+
 def frozen_by_the_script(trainer):
     parts(trainer)[1].disable_update()
     at(trainer, 14, parts(trainer)[1].enable_update)
@@ -111,6 +124,8 @@ def early_stopping(trainer):
     "prepare",
     [
         hyperparameters,
+        a_hook_that_is_removed,
+        a_rule_that_counts_in_an_attribute,
         frozen_by_the_script,
         frozen_before_training,
         late_extensions,
