@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any, NoReturn, Protocol
@@ -84,7 +84,10 @@ class BulkSource:
 
     def _read(self, indices: Indices) -> list[Example]:
         try:
-            examples = list(self.dataset.__getitems__(indices.tolist()))  # type: ignore[attr-defined]
+            found = self.dataset.__getitems__(indices.tolist())  # type: ignore[attr-defined]
+            if isinstance(found, Mapping):
+                raise TypeError("__getitems__ must return a list of examples, not a dict")
+            examples = list(found)
             if len(examples) != len(indices):
                 raise ValueError(
                     f"__getitems__ returned {len(examples)} examples for {len(indices)} indices"

@@ -55,6 +55,15 @@ def one_thread(make, *args, **options):
     return iterator
 
 
+def test_getitems_must_give_examples_and_not_columns(make):
+    class ByColumn(Computed):
+        def __getitems__(self, indices):
+            return {"x": indices, "t": indices}
+
+    with pytest.raises(TypeError, match="list of examples"):
+        make(ByColumn(4, None), 2).next()
+
+
 def test_getitems_may_reuse_its_buffer(make):
     class Reusing(Computed):
         buffer = numpy.zeros((4, 1))
