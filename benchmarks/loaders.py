@@ -78,10 +78,8 @@ def compare(name, dataset, workload, args):
             {key: runners[key].ask() for key in runners} for _ in bar(range(args.rounds), name)
         ]
     rates = {key: numpy.array([turn[key] for turn in turns]) for key in runners}
-    memory = [
-        measure.peak_memory(timed(*entrants[way, "processes"])) for way in ("Chainer", "ours")
-    ]
-    return rates, memory
+    ways = () if args.quick else ("ours", "Chainer")
+    return rates, [measure.peak_memory(timed(*entrants[way, "processes"])) for way in ways]
 
 
 def best(rates, way):
@@ -127,7 +125,7 @@ def row(name, result, peers):
         multiples["ours"], *result["quartiles"], result["class"]
     )
     cells = [name, f"{speed:,.0f}/s, {kind}", cell("swapped"), ours, *map(cell, [*peers, "limit"])]
-    return f"| {' | '.join(cells)} | {result['MB'][1]} / {result['MB'][0]} |"
+    return f"| {' | '.join(cells)} | {' / '.join(map(str, result['MB']))} |"
 
 
 def misses(name, result):
@@ -137,7 +135,8 @@ def misses(name, result):
         for peer in PEERS
         if peer in result["ours over"]
     ]
-    goals.append(("Chainer's memory over ours", result["MB"][0] / max(result["MB"][1], 1), 0.8))
+    if sizes := result["MB"]:
+        goals.append(("Chainer's memory over ours", sizes[1] / max(sizes[0], 1), 0.8))
     if target := WORKLOADS[name].target:
         goals.append((f"ours over the {target[1]}", result["ours over"][target[1]], target[0]))
     return [
@@ -165,12 +164,12 @@ def draw(table, peers, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--seconds", type=float, default=0.25, help="for each turn")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument(
-        "--quick", action="store_true", help="two minutes: no peers, 3 short rounds"
+        "--quick", action="store_true", help="two minutes: no peers or memory, 3 short rounds"
     )
     parser.add_argument("--chart", type=Path, default="result/performance.png")
     args = parser.parse_args()
@@ -180,7 +179,7 @@ def main():
     args.peers = [] if args.no_peers or args.quick else list(PEERS)
     args.ways = ["Chainer", "ours"] if args.quick else ["Chainer", "swapped", "stacked", "ours"]
     if args.quick:
-        args.rounds, args.seconds = 3, 0.15
+        args.rounds, args.seconds = 3, 0.12
 
     multiprocessing.set_start_method("fork")
     tqdm.monitor_interval = 0  # No thread, as this process forks.
@@ -198,10 +197,13 @@ def main():
     ]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
     data, table = fashion_mnist(args.data), {}
-    for name in args.workloads:
+    for name in args.workloads or [name for name in WORKLOADS if not (args.quick and "," in name)]:
+        workload = WORKLOADS[name]
+        if args.quick:
+            workload = workload._replace(steps=workload.steps // 8)
         with tempfile.TemporaryDirectory(dir=args.chart.parent) as folder:
-            dataset = WORKLOADS[name].build(*data, folder)
-            table[name] = summarize(*compare(name, dataset, WORKLOADS[name], args))
+            dataset = workload.build(*data, folder)
+            table[name] = summarize(*compare(name, dataset, workload, args))
         print(row(name, table[name], args.peers), flush=True)
         args.chart.with_suffix(".json").write_text(json.dumps(table, indent=1))
     missed = [line for name in table for line in misses(name, table[name])]

@@ -21,7 +21,7 @@ from chainer_ext.core import Array
 
 _FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _ALIGNMENT = 64
-_ZEROS = 1 << 20
+_ZEROS = 1 << 16
 _MAP_FIXED = 0x10
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
