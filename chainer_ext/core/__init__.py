@@ -1,5 +1,6 @@
 """Argument checks, keyed randomness, tasks, and the gate to user code."""
 
+from chainer_ext.core import _background as background
 from chainer_ext.core import _checks as checks
 from chainer_ext.core import _libraries as libraries
 from chainer_ext.core import _seeding as seeding

@@ -92,6 +92,11 @@ def current_rng() -> numpy.random.Generator:
     return scope.generator[1]
 
 
+def is_in_loader_thread() -> bool:
+    scope = _scope.get()
+    return scope is not None and not scope.seeds_globals
+
+
 def current_epoch() -> int | None:
     scope = _scope.get()
     return None if scope is None else scope.epoch

@@ -14,6 +14,7 @@ import numpy
 from chainer_ext.core import (
     Scope,
     Serializer,
+    background,
     call_user_code,
     checks,
     current_epoch,
@@ -79,6 +80,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         key = self._rank, self.seed, self.elapsed_epochs
         with suppress(KeyError):
             return self._prepared[key]
+        background.wait()
         with _preparing_lock:
             lock = _preparing.setdefault((id(self), key), new_lock())
         with lock:
@@ -139,6 +141,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         if not self._changes_each_epoch:
             self._own_epoch = max(self._own_epoch, self._first_epoch + epochs)
         for epoch in range(self._own_epoch, self._first_epoch + epochs):
+            background.wait()
             call_user_code(_scope("epoch end", (self.seed, epoch)), self.on_epoch_end)
             self._own_epoch = epoch + 1  # Also if an override does not call super().
             self._revision += self._changes_each_epoch

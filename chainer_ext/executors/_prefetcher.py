@@ -34,7 +34,7 @@ class Prefetcher:
             return executor.take(timeout, on_stall)
         submitted, pid, now = self._submitted, os.getpid(), settings.capture()
         task = Task(task.spans, task.convert, now)
-        self._submitted = deque()  # If we are interrupted, the next call starts afresh.
+        self._submitted = deque([(0, b"")])  # If we are interrupted, the next call drops it all.
         if not submitted or submitted.popleft() != (pid, task.encode()):
             submitted.clear()
             executor.drop()

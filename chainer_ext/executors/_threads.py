@@ -16,7 +16,7 @@ from collections.abc import Callable
 from itertools import count
 from queue import SimpleQueue
 
-from chainer_ext.core import Failure, Task, settings
+from chainer_ext.core import Failure, Task, background, settings
 from chainer_ext.executors._protocols import FINALIZED, GRACE, TICK, Job
 
 _EXAMPLES_AHEAD = 20  # For each thread: twice what hides an example that takes ten times as long.
@@ -39,6 +39,7 @@ class _Request:
                 self.result = None if self.dropped else self.shared.finish()
             except BaseException as error:
                 self.result = Failure(error)
+            background.loading.discard(self)
             self.done.release()
 
 
@@ -69,6 +70,7 @@ class ThreadExecutor:
             thread.start()
         request = _Request(task, self._job, self._n_threads)
         self._queue.append(request)
+        background.loading.add(request)
         for _ in range(request.calls):
             self._calls.put(request)
         ahead = _EXAMPLES_AHEAD * self._n_threads // request.shared.width
@@ -81,6 +83,7 @@ class ThreadExecutor:
                 warned = time.monotonic()
                 on_stall(request.task)
         if self._closed:
+            self._cancel()  # Also what was submitted after the threads had gone.
             raise RuntimeError(FINALIZED)
         self._queue.popleft()
         return vars(request).pop("result")  # Its traceback must not lead back to it.
@@ -103,6 +106,7 @@ class ThreadExecutor:
         for request in list(self._queue):
             request.dropped = True
             request.shared.cancel()
+            background.loading.discard(request)
 
     def _dismiss(self) -> None:
         for _ in range(self._n_threads):

@@ -8,7 +8,16 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Indices, Scope, T, call_user_code, checks, current_rank, seeding
+from chainer_ext.core import (
+    Indices,
+    Scope,
+    T,
+    background,
+    call_user_code,
+    checks,
+    current_rank,
+    seeding,
+)
 from chainer_ext.ordering._cursor import Cursor, EpochPlan
 from chainer_ext.ordering._samplers import SizedSampler
 from chainer_ext.ordering._weighted import WeightedOrderSampler
@@ -107,6 +116,7 @@ def permute(cursor: Cursor, values: int | Indices) -> Indices:
 
 def call_sampler(cursor: Cursor, function: Callable[..., T], *arguments: object) -> T:
     scope = Scope("sampler", cursor.key, cursor.key.epoch, current_rank())
+    background.wait()
     return call_user_code(scope, function, *arguments)
 
 

@@ -136,6 +136,97 @@ def test_samplers_and_hooks_run_seeded_in_the_callers_thread():
     assert serve(KINDS["multithread"]) == serve(Serial)
 
 
+def slow_draws(size):
+    time.sleep(0.02)
+    return numpy.random.permutation(size)
+
+
+class Drawing(chainer_ext.EpochDataset):
+    level = None
+
+    def __len__(self):
+        return 9
+
+    def get_example(self, i):
+        return i, self.level
+
+
+class DrawingAtTheEnd(Drawing):
+    def on_epoch_end(self):
+        self.level = slow_draws(9).tolist()
+
+
+class DrawingToPrepare(Drawing):
+    level = Drawing.epoch_state
+
+    def prepare_epoch(self, epoch):
+        return slow_draws(9).tolist()
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options"),
+    [
+        (Drawing, {"batch_size": 9, "order_sampler": lambda *_: slow_draws(9)}),
+        (Drawing, {"batch_sampler": lambda *_: [slow_draws(9)]}),
+        (DrawingAtTheEnd, {"batch_size": 9}),
+        (DrawingToPrepare, {"batch_size": 9}),
+    ],
+)
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_the_threads_of_another_iterator_take_no_seeded_draws(kind, dataset, options):
+    def serve(between):
+        with kind(dataset(seed=0), seed=0, **options) as iterator:
+            return [(between(), iterator.next())[1] for _ in range(3)]
+
+    expected = serve(int)
+    noisy = Computed(99, lambda i: (time.sleep(0.002), numpy.random.rand()))
+    with Multithread(noisy, 10) as other:
+        assert serve(other.next) == expected
+
+
+def test_stuck_threads_of_another_iterator_hold_a_sampler_up_once(monkeypatch):
+    monkeypatch.setattr("chainer_ext.core._background._PATIENCE", 0.1)
+    go = threading.Event()
+    with Multithread(Computed(8, lambda i: i and go.wait(30)), 1, shuffle=False) as other:
+        other.next()
+        with pytest.warns(RuntimeWarning, match="still loading") as caught:
+            iterator = Serial(range(2), batch_sampler=lambda *_: [[1, 0]])
+            assert flat(iterator, 2) == [1, 0, 1, 0]
+        assert len(caught) == 1
+        go.set()
+
+
+@pytest.mark.filterwarnings("error:a MultithreadIterator is still loading")
+def test_a_sampler_does_not_wait_for_the_thread_that_runs_it():
+    def example(i):
+        return Serial([i], batch_sampler=lambda *_: [[0]]).next()[0]
+
+    with Multithread(Computed(4, example), 2, shuffle=False) as iterator:
+        assert flat(iterator, 2) == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("error:a MultithreadIterator is still loading")
+def test_a_sampler_does_not_wait_for_a_batch_that_ctrl_c_gave_up():
+    go, main = threading.Event(), threading.get_ident()
+
+    def example(i):
+        if i == 0:
+            time.sleep(0.2)
+            signal.pthread_kill(main, signal.SIGINT)
+            go.wait(50)
+        return i
+
+    def batches(epoch, shuffle):
+        return [[1], [1]] if shuffle else [[0], [0]]
+
+    with Multithread(Computed(2, example), shuffle=False, batch_sampler=batches) as iterator:
+        with pytest.raises(KeyboardInterrupt):
+            iterator.next()
+        iterator.start_shuffle()
+        assert iterator.next() == [1]
+        go.set()
+
+
 def test_chainers_thread_snapshots_load():
     for shuffle in (True, False):
         with chainer.iterators.MultithreadIterator(range(9), 3, shuffle=shuffle) as theirs:

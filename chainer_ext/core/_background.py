@@ -1,0 +1,37 @@
+"""Loader threads that are at work. They share the global generators with samplers and hooks.
+
+An iterator leaves its own threads idle at an epoch's end, but those of another may be loading
+ahead, and would take some of the seeded draws. They get no new work while the caller is here.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+
+from chainer_ext.core._gate import is_in_loader_thread
+
+_PATIENCE = 30.0  # Seconds for each batch.
+
+#: An object for each batch that threads have yet to finish.
+loading: set[object] = set()
+os.register_at_fork(after_in_child=loading.clear)
+
+
+def wait() -> None:
+    """Returns when those batches are loaded. It polls, since Ctrl-C could leave a lock held."""
+    batches = set() if is_in_loader_thread() else loading.copy()
+    for batch in batches:
+        deadline = time.monotonic() + _PATIENCE
+        while batch in loading and time.monotonic() < deadline:
+            time.sleep(0.001)
+        if batch in loading:
+            loading.difference_update(batches)  # So they hold up no later call.
+            warnings.warn(
+                f"a MultithreadIterator is still loading after {_PATIENCE} s, so a sampler or an "
+                "epoch hook runs beside its threads. If both draw from the global generators, the "
+                "seed does not fix the result: use current_rng() in either",
+                RuntimeWarning,
+                stacklevel=1,
+            )
