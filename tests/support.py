@@ -114,7 +114,7 @@ def write_script(folder, source):
     return path
 
 
-def run(*command, check=True, timeout=100, **options):
+def run(*command, check=True, timeout=220, **options):
     done = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options
     )

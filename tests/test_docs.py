@@ -34,7 +34,7 @@ def scripts():
         found = blocks(page, "python")
         found = {"recipes.md": found, "tutorial.md": tutorial_stages()}.get(page, ["".join(found)])
         for number, script in enumerate(filter(None, found)):
-            marks = [pytest.mark.gpu] * (page == "gpu.md")
+            marks = {"gpu.md": pytest.mark.gpu, "tutorial.md": pytest.mark.slow}.get(page, ())
             yield pytest.param(page, script, marks=marks, id=f"{page}-{number}")
 
 

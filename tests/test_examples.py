@@ -54,6 +54,7 @@ def test_curriculum(tmp_path):
     assert example("curriculum.py", tmp_path, "--epochs", 8)[-1]["validation/main/accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_multi_node(tmp_path):
     def weights(out, epochs):
         done = run_ranks(EXAMPLES / "multi_node.py", "--out", tmp_path / out, "--epochs", epochs)

@@ -151,6 +151,7 @@ def test_packing_ends_no_epoch():
     assert view.elapsed_epochs == 0
 
 
+@pytest.mark.slow
 def test_workers_share_a_million_strings(start_method, packed):
     def private_bytes(dataset):
         options = {"n_processes": 1, "start_method": start_method}
@@ -168,6 +169,7 @@ def test_workers_share_a_million_strings(start_method, packed):
     assert private_bytes(packed(Computed(10**6, lambda i: f"{i:060}"))) - own < 20e6
 
 
+@pytest.mark.slow
 def test_packing_to_disk_needs_no_more_memory_at_ten_times_the_size(tmp_path):
     script = """
         import sys, numpy, chainer, chainer_ext

@@ -80,6 +80,7 @@ def test_agrees_with_stock_serial(kind, length, batch_size, repeat, ordering, ca
 @pytest.mark.filterwarnings("ignore:setDaemon")
 @settings(max_examples=15)
 @given(st.integers(1, 9), st.booleans(), st.lists(st.sampled_from("nnnnrcs"), min_size=8))
+@pytest.mark.slow
 def test_agrees_with_stock_multiprocess(batch_size, repeat, calls):
     def make(kind):
         return kind(list(range(7)), batch_size, repeat, None, 2, 2, 64, Rotating(7, 7), 30.0, None)

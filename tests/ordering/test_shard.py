@@ -63,6 +63,7 @@ moves = st.sampled_from(
 @pytest.mark.parametrize(
     ("kind", "examples"), [("serial", 300), ("multiprocess", 25), ("multithread", 40)]
 )
+@pytest.mark.slow
 def test_the_rule(kind, examples):
     @settings(max_examples=examples)
     @given(

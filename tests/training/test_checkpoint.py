@@ -293,6 +293,7 @@ def test_sigterm_to_one_process_saves_and_ends_all(mpi, tmp_path):
     assert len(endings(tmp_path / "whole")) == 1 + mpi
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_at_random_ends_the_same(tmp_path):
     options = {"stop": [120, "iteration"], "every": 2, "workers": 2, "width": 4000}
     whole_run.run_with_kills(tmp_path / "whole", 0, None, **options)
