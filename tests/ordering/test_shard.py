@@ -1,9 +1,11 @@
 """The ranks together serve exactly the stream of one process."""
 
+import io
 import random
 
 import numpy
 import pytest
+from chainer.serializers import NpzDeserializer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import KINDS, Serial, load, run_script, save, take
@@ -97,8 +99,10 @@ def test_the_rule(kind, examples):
                 for rank in ranks:
                     rank.skip(2)
             elif isinstance(move, int):
-                snapshot = save(ranks[move % len(ranks)])
-                ranks = [load(snapshot, build(KINDS[kind], shard=(r, move))) for r in range(move)]
+                snapshot = dict(numpy.load(io.BytesIO(save(ranks[move % len(ranks)]))))
+                ranks = [build(KINDS[kind], shard=(r, move)) for r in range(move)]
+                for rank in ranks:
+                    NpzDeserializer(snapshot).load(rank)
             else:
                 for iterator in (one, *ranks):
                     getattr(iterator, move)()
