@@ -23,9 +23,12 @@ _EXAMPLES_AHEAD = 20  # For each thread: twice what hides an example that takes 
 
 
 class _Request:
-    def __init__(self, task: Task, job: Job, n_threads: int) -> None:
+    def __init__(self, task: Task, job: Job, n_threads: int, place: int) -> None:
         self.task, self.shared = task, job.share(task)
-        self.calls = min(self.shared.width, n_threads)
+        width = self.shared.width
+        # Each call has a cost. Far back in the queue there is time for four examples a call.
+        is_far = place * width >= _EXAMPLES_AHEAD // 2 * n_threads
+        self.calls = min(-(-width // 4) if is_far else width, n_threads)
         self.dropped = False
         self.done = threading.Lock()
         self.done.acquire()
@@ -68,7 +71,7 @@ class ThreadExecutor:
             thread = threading.Thread(None, _serve, name, (self._calls,), daemon=True)
             self._threads.append(thread)
             thread.start()
-        request = _Request(task, self._job, self._n_threads)
+        request = _Request(task, self._job, self._n_threads, len(self._queue))
         self._queue.append(request)
         background.loading.add(request)
         for _ in range(request.calls):

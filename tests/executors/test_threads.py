@@ -34,6 +34,20 @@ def test_examples_are_loaded_side_by_side_and_across_batches(batch_size):
         assert sorted(x for batch in it for x in batch) == list(range(6))
 
 
+@pytest.mark.parametrize("batch_size", [1, 3, 8, 40])
+def test_all_threads_work_at_once_also_far_into_the_queue(batch_size):
+    barrier, met = threading.Barrier(8), threading.Event()
+
+    def example(i):
+        if i >= 400 and not met.is_set():
+            barrier.wait(20), met.set()
+        return i
+
+    with Multithread(Computed(800, example), batch_size, False, False, 8) as iterator:
+        assert [i for batch in iterator for i in batch] == list(range(800))
+    assert met.is_set()
+
+
 def test_a_slow_example_holds_up_one_thread_only():
     reached = threading.Event()
     dataset = Computed(12, lambda i: reached.wait(20) if i == 0 else i == 7 and reached.set())
