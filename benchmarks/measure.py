@@ -1,6 +1,7 @@
 """Runs each contender in a process of its own, so that none inherits another's threads or heap."""
 
 import contextlib
+import gc
 import importlib
 import itertools
 import multiprocessing
@@ -87,6 +88,7 @@ def peak_memory(generate):
     """The most bytes that a contender's processes add during its first two turns."""
     for reaper in _reapers:  # Until all earlier contenders have gone.
         reaper.wait()
+    gc.collect()  # Or an earlier workload's data may be freed between two samples.
     samples = [memory()]
     with contextlib.closing(Runner(generate)) as runner:
         for _ in range(3):
