@@ -7,7 +7,7 @@ example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses 3 $(ARGS)
+	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .
