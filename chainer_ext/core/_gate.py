@@ -44,12 +44,13 @@ def call_user_code(scope: Scope, function: Callable[..., T], *arguments: object)
     if outer is not None and not outer.seeds_globals:
         scope.seeds_globals = False
     config = _settings.local_config()
-    saved = outer, config, config.copy(), _seeding.save_globals() if scope.seeds_globals else ()
+    generators = _seeding.BorrowedGenerators() if scope.seeds_globals else None
+    saved = outer, config, config.copy(), generators
     try:
         try:
             _scope.set(scope)
-            if scope.seeds_globals:
-                _seeding.seed_globals(scope.purpose, scope.key)
+            if generators:
+                generators.seed(scope.purpose, scope.key)
             return function(*arguments)
         finally:
             _leave(*saved)
@@ -59,13 +60,16 @@ def call_user_code(scope: Scope, function: Callable[..., T], *arguments: object)
 
 
 def _leave(
-    outer: Scope | None, config: dict[str, object], values: dict[str, object], saved: _seeding.Saved
+    outer: Scope | None,
+    config: dict[str, object],
+    values: dict[str, object],
+    generators: _seeding.BorrowedGenerators | None,
 ) -> None:
     _scope.set(outer)
     config.clear()
     config.update(values)
-    if saved:
-        _seeding.restore_globals(saved)
+    if generators:
+        generators.restore()
 
 
 def current_rng() -> numpy.random.Generator:

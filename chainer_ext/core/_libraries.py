@@ -34,7 +34,8 @@ def save() -> tuple[object, object] | None:
     return state, getattr(cupy, "_random_states", None)
 
 
-def restore(torch_state: object, cupy_states: object) -> None:
+def restore(saved: tuple[object, object] | None) -> None:
+    torch_state, cupy_states = saved or (None, None)
     if torch_state is not None:
         sys.modules["torch"].default_generator.set_state(torch_state)
     if cupy_states is not None:

@@ -5,14 +5,11 @@ Snapshots rely on these streams: a change here changes how every saved run goes 
 
 from __future__ import annotations
 
-import _random
 import ctypes
 import functools
 import hashlib
-import math
 import os
 import random
-import struct
 from typing import Any
 
 import numpy
@@ -23,7 +20,15 @@ from chainer_ext.core import _checks, _libraries
 NUMPY_GLOBAL: Any = numpy.random.random.__self__  # type: ignore[attr-defined]
 PYTHON_GLOBAL: Any = random.seed.__self__  # type: ignore[attr-defined]
 
-Saved = tuple[Any, ...]
+#: Before NumPy 1.24 there is no getter, and no way to replace the bit generator either.
+bit_generator = getattr(numpy.random, "get_bit_generator", lambda: NUMPY_GLOBAL._bit_generator)
+
+# A forked worker seeds NumPy's generator, so it must not inherit that lock from a drawing thread.
+os.register_at_fork(
+    before=lambda: bit_generator().lock.acquire(),
+    after_in_parent=lambda: bit_generator().lock.release(),
+    after_in_child=lambda: bit_generator().lock.release(),
+)
 
 
 def resolve(seed: int | None) -> int:
@@ -54,61 +59,63 @@ def bits(purpose: str, *numbers: int) -> numpy.random.PCG64:
     return numpy.random.PCG64(int.from_bytes(_digest(purpose, numbers), "little"))
 
 
-# The generators' own getters and setters walk their state word by word, which takes as long as
-# loading a light batch. So it is saved and restored as bytes.
-_TWISTER = ctypes.c_char * (624 * 4 + 4)  # The key and the position in it.
-_PYTHON_STATE = _TWISTER.from_address(id(PYTHON_GLOBAL) + object.__basicsize__)
+class BorrowedGenerators:
+    """The global generators, saved so that user code can have them seeded.
+
+    A signal handler may raise anywhere. So saving changes nothing, and `restore` may be repeated.
+    """
+
+    def __init__(self) -> None:
+        self._source = source = bit_generator()
+        self._python, self._others = random.getstate(), _libraries.save()
+        self._normal: list[float] = []
+        with source.lock:
+            self._memory = _twister_memory(source)
+            self._words = self._memory.raw
+        self._numpy = None if self._words else numpy.random.get_state(legacy=False)
+        self._had_spare = bool(self._numpy["has_gauss"]) if self._numpy else None
+
+    def _take_spare(self) -> None:
+        """NumPy makes normal deviates in pairs, and keeps the second outside the bit generator.
+
+        ``get_state`` would show it, but takes as long as a light batch. So we draw one deviate:
+        if the bit generator has not moved, that was the spare.
+        """
+        if not self._normal:  # Drawn and stored in one call, between which no handler can run.
+            self._normal += map(numpy.random.standard_normal, [None])
+        if self._had_spare is None:
+            self._had_spare = self._memory.raw == self._words
+
+    def seed(self, purpose: str, numbers: tuple[int, ...]) -> None:
+        self._take_spare()
+        if not self._had_spare:  # Our draw has left one, and only a Twister's seeding clears it.
+            numpy.random.standard_normal()
+        # Both are Mersenne Twisters, which one key would make draw the same numbers.
+        digest = _digest(purpose, numbers)
+        numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
+        random.seed(int.from_bytes(digest[16:], "little"))
+        _libraries.seed(digest[12:20])
+
+    def restore(self) -> None:
+        self._take_spare()
+        if bit_generator() is not self._source:
+            numpy.random.set_bit_generator(self._source)  # type: ignore[attr-defined]
+        with self._source.lock:  # A thread that drew from half a state could crash the process.
+            spare = "MT19937", _ANY_KEY, 0, self._had_spare, self._normal[0]
+            NUMPY_GLOBAL.set_state(self._numpy or spare)
+            self._memory.raw = self._words
+        random.setstate(self._python)
+        _libraries.restore(self._others)
+
+
+_ANY_KEY = (1,) * 624
 
 
 @functools.lru_cache(maxsize=1)
-def _numpy_state(twister: numpy.random.MT19937) -> ctypes.Array[ctypes.c_char]:
-    return _TWISTER.from_address(twister.ctypes.state_address)
+def _twister_memory(source: numpy.random.BitGenerator) -> ctypes.Array[ctypes.c_char]:
+    """A Mersenne Twister's 624 words and its position, at the address that NumPy documents.
 
-
-def _find_spare() -> ctypes.Array[ctypes.c_char]:
-    """NumPy makes normal deviates in pairs, and keeps the second outside the bit generator."""
-    probe, pattern = numpy.random.RandomState(0), struct.pack("id", 1, math.pi)
-    probe.set_state(("MT19937", numpy.ones(624, "u4"), 0, 1, math.pi))
-    offset = ctypes.string_at(id(probe), type(probe).__basicsize__).index(pattern)
-    return (ctypes.c_char * len(pattern)).from_address(id(NUMPY_GLOBAL) + offset)
-
-
-_SPARE = _find_spare()
-
-
-_python_seed = _random.Random.seed  # Without the checks of its subclass.
-_PYTHON_WORDS = (ctypes.c_char * (624 * 4)).from_address(ctypes.addressof(_PYTHON_STATE) + 4)
-_SPENT, _NO_SPARE = struct.pack("i", 624), bytes(len(_SPARE))
-
-
-def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
-    # Both are Mersenne Twisters, which one key would make draw the same numbers.
-    digest, source = _digest(purpose, numbers), NUMPY_GLOBAL._bit_generator
-    if type(source) is numpy.random.MT19937 and any(digest[12:16]):
-        # Python expands a key of four words as NumPy does, in less than half the time.
-        _python_seed(PYTHON_GLOBAL, int.from_bytes(digest[:16], "little"))
-        _numpy_state(source).raw, _SPARE.raw = _PYTHON_WORDS.raw + _SPENT, _NO_SPARE
-    else:
-        numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
-    _python_seed(PYTHON_GLOBAL, int.from_bytes(digest[16:], "little"))
-    PYTHON_GLOBAL.gauss_next = None
-    _libraries.seed(digest[12:20])
-
-
-def save_globals() -> Saved:
-    source = NUMPY_GLOBAL._bit_generator
-    state = _numpy_state(source).raw if type(source) is numpy.random.MT19937 else source.state
-    return source, state, _SPARE.raw, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next, _libraries.save()
-
-
-def restore_globals(saved: Saved) -> None:
-    source, state, spare, _PYTHON_STATE.raw, PYTHON_GLOBAL.gauss_next, others = saved
-    if NUMPY_GLOBAL._bit_generator is not source:
-        numpy.random.set_bit_generator(source)  # type: ignore[attr-defined]
-    if type(state) is bytes:
-        _numpy_state(source).raw = state
-    else:
-        source.state = state
-    _SPARE.raw = spare
-    if others:
-        _libraries.restore(*others)
+    It is empty for the other bit generators, whose ``get_state`` is quick.
+    """
+    size = 625 * 4 if type(source) is numpy.random.MT19937 else 0
+    return (ctypes.c_char * size).from_address(source.ctypes.state_address)

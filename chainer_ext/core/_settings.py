@@ -25,7 +25,7 @@ def capture() -> bytes:
     """``chainer.config`` and the kind of NumPy's global bit generator."""
     global _last
     shared, local = vars(chainer.global_config), local_config()
-    kind = type(_seeding.NUMPY_GLOBAL._bit_generator)
+    kind = type(_seeding.bit_generator())
     now = [kind, *shared.values(), *local, *local.values()]
     then, data = _last
     if len(now) != len(then) or not all(map(is_, now, then)):
@@ -59,5 +59,5 @@ def apply_to_process(data: bytes) -> None:
     shared, _, generator = _unpickle(data)
     vars(chainer.global_config).update(shared)
     kind = generator.get("bits")
-    if isinstance(kind, type) and type(_seeding.NUMPY_GLOBAL._bit_generator) is not kind:
+    if isinstance(kind, type) and type(_seeding.bit_generator()) is not kind:
         numpy.random.set_bit_generator(kind())  # type: ignore[attr-defined]

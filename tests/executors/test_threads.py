@@ -8,7 +8,7 @@ import time
 import chainer
 import numpy
 import pytest
-from support import KINDS, Computed, Multithread, Serial, flat, load, save, take
+from support import KINDS, SEEDED, Computed, Multithread, Serial, flat, load, save, take
 
 import chainer_ext
 from chainer_ext import current_rng
@@ -124,6 +124,28 @@ def test_threads_neither_seed_nor_restore_the_global_generators():
     with Multithread(Computed(6, lambda i: numpy.random.rand()), 2, False, False, seed=0) as it:
         drawn = [*flat(it, 3), numpy.random.rand()]
     assert drawn == numpy.random.RandomState(3).rand(7).tolist()
+
+
+@pytest.mark.parametrize("kind", SEEDED)
+def test_seeding_and_forking_wait_for_a_thread_that_is_drawing_from_numpy(kind):
+    """Writing the generator under such a thread crashes, and forking under it hangs the worker."""
+    generator, drawing, unchanged = (
+        numpy.random.random.__self__._bit_generator,
+        threading.Event(),
+        [],
+    )
+
+    def draw():
+        with generator.lock:
+            before = repr(generator.state)
+            drawing.set()
+            time.sleep(0.3)
+            unchanged.append(repr(generator.state) == before)
+
+    with KINDS[kind](Computed(2, int), 2, shuffle=False) as iterator:
+        threading.Thread(target=draw).start()
+        drawing.wait()
+        assert (iterator.next(), unchanged) == ([0, 1], [True])
 
 
 def test_samplers_and_hooks_run_seeded_in_the_callers_thread():
