@@ -1,13 +1,16 @@
 # Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: example test lint docs tox benchmark
+.PHONY: example test test-install lint docs tox benchmark
 
 example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
+	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not install" $(ARGS)
+
+test-install: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses 2 -m install $(ARGS)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .

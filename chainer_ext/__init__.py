@@ -8,42 +8,34 @@ from chainer_ext.compat import _hook
 
 _hook.install()
 
-_FOLDERS = {
-    "AnyTrigger": "training",
-    "BatchedDataset": "datasets",
-    "BootstrapDataset": "datasets",
-    "BucketOrderSampler": "iterators",
-    "BufferShuffleOrderSampler": "iterators",
-    "Checkpoint": "training",
-    "EpochCounter": "training",
-    "EpochDataset": "datasets",
-    "Evaluator": "training",
-    "ExponentialIntervalTrigger": "training",
-    "LengthBatchSampler": "iterators",
-    "LoaderReport": "training",
-    "MultiprocessIterator": "iterators",
-    "MultithreadIterator": "iterators",
-    "PackedDataset": "datasets",
-    "SerialIterator": "iterators",
-    "ShufflingEnabler": "training",
-    "ToggleableShufflingMultiprocessIterator": "iterators",
-    "ToggleableShufflingMultithreadIterator": "iterators",
-    "ToggleableShufflingSerialIterator": "iterators",
-    "WeightedOrderSampler": "iterators",
-    "concat_examples": "batching",
-    "current_rng": "core",
-    "make_iterators": "iterators",
-    "pack": "iterators",
-    "unwrap_batch": "batching",
+_NAMES = {
+    "batching": "concat_examples unwrap_batch",
+    "bootstrap": "BootstrapDataset",
+    "checkpoint": "Checkpoint",
+    "core": "current_rng",
+    "epochs": "BatchedDataset EpochDataset",
+    "iterators": """MultiprocessIterator MultithreadIterator SerialIterator make_iterators
+        ToggleableShufflingMultiprocessIterator ToggleableShufflingMultithreadIterator
+        ToggleableShufflingSerialIterator""",
+    "ordering": """BucketOrderSampler BufferShuffleOrderSampler LengthBatchSampler
+        WeightedOrderSampler""",
+    "packed": "PackedDataset pack",
+    "training": """AnyTrigger EpochCounter Evaluator ExponentialIntervalTrigger LoaderReport
+        ShufflingEnabler""",
 }
-__all__ = list(_FOLDERS)
+_FOLDERS = {name: folder for folder in _NAMES for name in _NAMES[folder].split()}
+__all__ = sorted(_FOLDERS)
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole hook.
 if TYPE_CHECKING:
-    from chainer_ext.batching import *  # noqa: F403
-    from chainer_ext.core import current_rng as current_rng
-    from chainer_ext.datasets import *  # noqa: F403
+    from chainer_ext.batching import concat_examples, unwrap_batch
+    from chainer_ext.bootstrap import BootstrapDataset
+    from chainer_ext.checkpoint import Checkpoint
+    from chainer_ext.core import current_rng
+    from chainer_ext.epochs import BatchedDataset, EpochDataset
     from chainer_ext.iterators import *  # noqa: F403
+    from chainer_ext.ordering import *  # noqa: F403
+    from chainer_ext.packed import PackedDataset, pack
     from chainer_ext.training import *  # noqa: F403
 else:
 

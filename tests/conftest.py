@@ -1,3 +1,12 @@
+import os
+import sys
+
+# Before NumPy loads. BLAS threads only spin while the tests keep every core busy, and without
+# bytecode each of the many interpreters that they start would compile Chainer again.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
 import multiprocessing
 import signal
 
@@ -18,6 +27,7 @@ hypothesis.settings.load_profile("seeded")
 
 # Forking is quickest. Tests for which the start method matters take the fixture below.
 multiprocessing.set_start_method("fork")
+multiprocessing.set_forkserver_preload(["chainer", "chainer_ext.iterators", "pytest"])
 
 # A shell starts background jobs with SIGINT ignored, and the scripts under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

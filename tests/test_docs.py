@@ -40,6 +40,7 @@ def scripts():
 
 @pytest.mark.parametrize(("page", "script"), list(scripts()))
 def test_the_code_runs_without_a_warning(page, script, tmp_path):
+    script = script.replace('(5, "iteration")', '(200, "iteration")')  # Each plot takes 0.2 s.
     if page == "multi-node.md":
         done = run_ranks(write_script(tmp_path, script))
     else:

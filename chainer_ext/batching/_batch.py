@@ -5,14 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, is_
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Union
 
-from chainer_ext.batching._structure import Layout, map_leaves
+from chainer_ext.batching._ragged import Column, Ragged
+from chainer_ext.core import Example, Layout, nests
 
 _form = attrgetter("shape", "dtype")
 
 
-class Batch(list[Any]):
+class Columns(NamedTuple):
+    """A batch with each field stacked. This is how a worker sends one, and it arrives as rows."""
+
+    layout: Layout
+    columns: list[Column]
+
+    def rows(self) -> Batch:
+        columns = [each.compact() if isinstance(each, Ragged) else each for each in self.columns]
+        return Batch.of(self.layout, [list(column) for column in columns], lambda: columns)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _as_rows, tuple(self)
+
+
+def _as_rows(layout: Layout, columns: list[Column]) -> Batch:
+    return Columns(layout, columns).rows()
+
+
+class Batch(list[Example]):
     """A list of examples that can also give its columns, as long as nobody has edited it.
 
     The arrays in the rows are views of the memory that the columns come from, so writing into one
@@ -20,39 +39,33 @@ class Batch(list[Any]):
     a list without calling its methods, so these cannot be trusted to tell.
     """
 
-    __slots__ = ("_columns", "_fields", "_forms", "_rows", "layout")
-    layout: Layout
-    _fields: list[Sequence[Any]]
-    _rows: Sequence[Any]
-    _forms: list[tuple[Sequence[Any], Any]] | None
-
-    def __init__(self, rows: Any = ()) -> None:
-        super().__init__(rows)
-        self._columns: Callable[[], list[Any]] | None = None
+    _layout: Layout
+    _fields: list[Sequence[Example]]
+    _rows: Sequence[Example]
+    _stack: Callable[[], list[Column]] | None = None
+    _forms: list[tuple[Sequence[Example], object]] | None = None
 
     @classmethod
     def of(
-        cls, layout: Layout, fields: list[Sequence[Any]], columns: Callable[[], list[Any]]
+        cls, layout: Layout, fields: list[Sequence[Example]], stack: Callable[[], list[Column]]
     ) -> Batch:
-        """`fields` holds each column as the values for the rows; `columns` gives them stacked."""
-        rows = layout.rows(fields)
-        batch = cls(rows)
-        batch.layout, batch._fields, batch._rows, batch._columns = layout, fields, rows, columns
-        batch._forms = None
+        """`fields` holds each column as the values for the rows; `stack` gives them stacked."""
+        batch = cls(rows := layout.rows(fields))
+        batch._layout, batch._fields, batch._rows, batch._stack = layout, fields, rows, stack
         return batch
 
-    def take_columns(self) -> list[Any] | None:
+    def take_columns(self) -> Columns | None:
         """The columns, or None if the rows must be stacked. Once only, so no two results alias."""
-        columns, self._columns = self._columns, None
-        return columns() if columns is not None and self._is_untouched() else None
+        stack, self._stack = self._stack, None
+        return Columns(self._layout, stack()) if stack and self._is_untouched() else None
 
     def _is_untouched(self) -> bool:
         rows = self._rows
         if len(self) != len(rows) or not all(map(is_, list.__iter__(self), rows)):
             return False
-        if self.layout.kind is dict:
+        if self._layout.kind is dict:
             values = chain.from_iterable(map(dict.values, rows))
-            if set(map(tuple, rows)) != {self.layout.keys}:
+            if set(map(tuple, rows)) != {self._layout.keys}:
                 return False
             if not all(map(is_, values, chain.from_iterable(zip(*self._fields)))):
                 return False
@@ -60,7 +73,7 @@ class Batch(list[Any]):
 
     def _expose(self) -> None:
         """Notes the shapes before a row is handed out, since ``x.shape = ...`` is an edit too."""
-        if self._columns is not None and self._forms is None:
+        if self._stack and self._forms is None:
             self._forms = [(f, _form(f[0])) for f in self._fields if getattr(f[0], "ndim", 0)]
 
     def __iter__(self) -> Iterator[Any]:
@@ -104,9 +117,11 @@ class ConvertedBatch:
     def __getitem__(self, rows: slice) -> ConvertedBatch:
         if not isinstance(rows, slice):
             self.__iter__()
-        return ConvertedBatch(self._slice(self.arrays, rows), len(range(self._length)[rows]))
 
-    def _slice(self, part: Any, rows: slice) -> Any:
+        def is_column(part: object) -> bool:
+            """A list with an entry for each example is a column, as sequence models use."""
+            return isinstance(part, list) and len(part) == self._length
+
         def cut(leaf: Any) -> Any:
             shape = getattr(leaf, "shape", ())
             if shape and shape[0] != self._length:
@@ -114,16 +129,10 @@ class ConvertedBatch:
                     f"cannot slice a batch of {self._length} examples: "
                     f"the converter returned an array of shape {shape}"
                 )
-            return leaf[rows] if shape else leaf
+            return leaf[rows] if shape or is_column(leaf) else leaf
 
-        # A list with an entry for each example is a ragged column, as sequence models use.
-        if isinstance(part, list) and len(part) == self._length:
-            return part[rows]
-        if type(part) is tuple:
-            return tuple(self._slice(item, rows) for item in part)
-        if type(part) is dict:
-            return {key: self._slice(item, rows) for key, item in part.items()}
-        return map_leaves(cut, part)
+        arrays = nests.map_leaves(cut, self.arrays, is_column)
+        return ConvertedBatch(arrays, len(range(self._length)[rows]))
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
@@ -133,3 +142,6 @@ class ConvertedBatch:
 
     def __repr__(self) -> str:
         return f"ConvertedBatch({self.arrays!r}, {self._length})"
+
+
+AnyBatch = Union[list[Example], ConvertedBatch]

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import chainer
 import numpy
 
-from chainer_ext.batching._batch import Batch, ConvertedBatch, _form
-from chainer_ext.batching._devices import get_device, send
-from chainer_ext.batching._ragged import Ragged
-from chainer_ext.batching._structure import Layout, is_plain, leaves
+from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch, _form
+from chainer_ext.batching._devices import get_device, is_plain, send
+from chainer_ext.batching._ragged import Column, Ragged
+from chainer_ext.core import Example, Layout, nests
 
 
 def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
@@ -29,43 +29,42 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     if isinstance(batch, ConvertedBatch):
         return batch.arrays if device is None else send(batch.arrays, get_device(device))
     device = get_device(device)
-    columns = batch.take_columns() if isinstance(batch, Batch) else None
-    if columns is None:
-        layout, columns = Layout(tuple), _columns_of(batch)
-    else:
-        layout = batch.layout
-    stacked = join_columns(layout, columns, padding) if columns else _concat_rows(batch, padding)
-    return send(stacked, device)
+    return send(concat_rows(batch, padding), device)
 
 
-def _columns_of(rows: Any) -> list[Any] | None:
-    """The columns of tuples whose fields are alike but for their first axis. Else None."""
-    if type(rows) is not list or set(map(type, rows)) != {tuple} or len(set(map(len, rows))) != 1:
+def concat_rows(rows: list[Example], padding: Example) -> Example:
+    stacked = rows.take_columns() if isinstance(rows, Batch) else None
+    if stacked is None and type(rows) is list and rows:
+        layout = Layout.of(rows[0])
+        found = [_stack(values) for values in layout.columns(rows) or ()]
+        if found and not any(column is None for column in found):
+            stacked = Columns(layout, found)  # type: ignore[arg-type]
+    return _concat_rows(rows, padding) if stacked is None else join_columns(stacked, padding)
+
+
+def _stack(values: Sequence[Example]) -> Column | None:
+    """None unless these are numbers of one type, or arrays that are alike but for their length."""
+    first = values[0]
+    if len(set(map(type, values))) > 1:
         return None
-    columns: list[Any] = []
-    for values in zip(*rows):
-        first = values[0]
-        is_array = type(first) is numpy.ndarray
-        if not (is_array or isinstance(first, numpy.number)) or not is_plain(first.dtype):
-            return None
-        if len(set(map(type, values))) > 1:
-            return None
-        forms = set(map(_form, values)) if is_array else set()
-        if len(forms) < 2:
-            columns.append(numpy.array(values, first.dtype))
-        elif len({(len(shape), shape[1:], dtype) for shape, dtype in forms}) == 1:
-            lengths = numpy.array(list(map(len, values)))
-            columns.append(Ragged(numpy.concatenate(values), None, lengths))
-        else:
-            return None
-    return columns
+    if type(first) in (bool, int, float):
+        return list(values)
+    is_array = type(first) is numpy.ndarray
+    if not (is_array or isinstance(first, numpy.number)) or not is_plain(first.dtype):
+        return None
+    forms = set(map(_form, values)) if is_array else set()
+    if len(forms) < 2:
+        return numpy.array(values, first.dtype)
+    if len({(len(shape), shape[1:], dtype) for shape, dtype in forms}) > 1:
+        return None
+    return Ragged(numpy.concatenate(values), None, numpy.array(list(map(len, values))))
 
 
 def _concat_rows(rows: Any, padding: Any) -> Any:
     try:
         return chainer.dataset.concat_examples(rows, None, padding)
     except ValueError as error:
-        shapes = {tuple(getattr(leaf, "shape", ()) for leaf in leaves(row)) for row in rows}
+        shapes = {tuple(getattr(leaf, "shape", ()) for leaf in nests.leaves(row)) for row in rows}
         if len(shapes) < 2 or padding is not None:
             raise
         first, second = sorted(shapes)[:2]
@@ -76,14 +75,15 @@ def _concat_rows(rows: Any, padding: Any) -> Any:
         ) from error
 
 
-def join_columns(layout: Layout, columns: list[Any], padding: Any = None) -> Any:
+def join_columns(stacked: Columns, padding: Example) -> Example:
     """What `concat_examples` gives for rows that are stacked already."""
+    layout, columns = stacked
     for i, column in enumerate(columns):
-        if type(column) is list:  # Python's numbers or strings.
-            columns[i] = _concat_values(column, layout.spread(padding, len(columns))[i])
-        elif type(column) is Ragged:
-            fill = layout.spread(padding, len(columns))[i]
-            columns[i] = _concat_rows(list(column), None) if fill is None else column.padded(fill)
+        if isinstance(column, (list, Ragged)):
+            is_by_field = layout.kind and isinstance(padding, layout.kind)
+            fill = padding[layout.keys[i] if layout.keys else i] if is_by_field else padding
+            is_padded = isinstance(column, Ragged) and fill is not None
+            columns[i] = column.padded(fill) if is_padded else _concat_values(list(column), fill)  # type: ignore[union-attr]
     return layout.join(columns)
 
 
@@ -93,15 +93,6 @@ def _concat_values(values: list[Any], padding: Any) -> Any:
         if is_plain(array.dtype):
             return array
     return _concat_rows(values, padding)
-
-
-def stacking_padding(converter: object) -> tuple[Any] | None:
-    """The padding, in a tuple, if `converter` is only ``concat_examples`` or a partial of that."""
-    keywords = {}
-    if type(converter) is functools.partial and not converter.args:
-        keywords, converter = converter.keywords, converter.func
-    is_ours = converter is concat_examples or converter is chainer.dataset.concat_examples
-    return (keywords.get("padding"),) if is_ours and set(keywords) <= {"padding"} else None
 
 
 def unwrap_batch(batch: Any, device: Any = None) -> Any:

@@ -7,11 +7,15 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.batching._structure import is_plain, map_leaves
-from chainer_ext.core import Array, Example, Indices
+from chainer_ext.core import Array, Example, Indices, nests
 
 #: From this many rows on, one bounds check beforehand is quicker than `take`'s check of each row.
 _MANY = 4096
+
+
+def is_plain(dtype: numpy.dtype[Any]) -> bool:
+    """Whether stacking rows of this dtype is sure to give the same dtype again."""
+    return dtype.kind in "biufc" and dtype.isnative and dtype.metadata is None
 
 
 def is_gpu_array(value: object) -> bool:
@@ -53,7 +57,7 @@ def send(nest: Example, device: Any) -> Example:
             return _upload(leaf, device.device)
         return device.send(leaf) if isinstance(leaf, chainer.get_array_types()) else leaf
 
-    return map_leaves(move, nest)
+    return nests.map_leaves(move, nest)
 
 
 def _upload(array: Array, gpu: Any) -> Any:

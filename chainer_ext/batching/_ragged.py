@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Union
 
 import numpy
 
-from chainer_ext.core import Array, Indices
+from chainer_ext.core import Array, Example, Indices
 
 _LONG = 1024  # Bytes of a row from which a copy of each is quicker than one gather of all.
 
@@ -52,3 +53,7 @@ class Ragged:
         result = values.take(self.starts[:, None] + steps, 0, None, "clip")
         result[steps >= self.lengths[:, None]] = fill
         return result
+
+
+#: One field of all the examples of a batch. A list holds values that NumPy does not stack.
+Column = Union[Array, Ragged, list[Example]]

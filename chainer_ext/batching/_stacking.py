@@ -4,22 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any, Union
+from typing import Any
 
 import numpy
 
-from chainer_ext.batching._batch import Batch
-from chainer_ext.batching._ragged import Ragged
-from chainer_ext.batching._structure import Layout, is_plain
-from chainer_ext.core import Array, Example
+from chainer_ext.batching._batch import Columns
+from chainer_ext.batching._devices import is_plain
+from chainer_ext.core import Array, Example, Layout
 
 _ARRAYS = (numpy.ndarray, numpy.memmap)
 _NUMBERS = frozenset(numpy.dtype(code).type for code in "?bhilqBHILQefdgFDG")
 _IMMUTABLE = _NUMBERS | {bool, int, float, complex, str, bytes, type(None)}
-_NO_PAIR: tuple[Example, Example] = (None, None)
-
-#: A layout and its columns, or else a list of examples.
-Stacked = Union[tuple[Layout, list[Any]], list[Example]]
 
 
 class Stacker:
@@ -52,23 +47,19 @@ class Stacker:
                     self._kept.append(self._keep(row, len(self._kept)))
 
     def _allocate(self, first: Example) -> None:
-        self._kind = kind = type(first)
-        keys = tuple(first) if kind is dict else ()
-        self._layout = Layout(kind if kind in (tuple, dict) else None, keys)
-        fields = first if kind is tuple else tuple(first.values()) if kind is dict else (first,)
+        self._kind, self._layout = type(first), Layout.of(first)
+        fields = self._layout.split(first)
         if all(map(_is_stackable, fields)):
             self._slots = [
                 (key, self._empty((self._count, *x.shape), x.dtype), type(x), x.shape, x.dtype)
                 if type(x) in _ARRAYS
                 else (key, [None] * self._count, type(x), None, None)
-                for key, x in zip(keys or range(len(fields)), fields)
+                for key, x in zip(self._layout.keys or range(len(fields)), fields)
             ]
 
     def _fill(self, examples: Iterator[Example]) -> list[Example]:
         """Stops at the first example that is unlike the others, and returns it in a list."""
         slots, kind, keys = self._slots, self._kind, self._layout.keys
-        if kind is tuple and [slot[3] is None for slot in slots] == [False, True]:
-            examples = self._fill_labelled(examples)
         is_bare, width = self._layout.kind is None, len(slots)
         # This loop is the loader's cost for each example, hence no calls and no helper objects.
         for row, example in enumerate(examples, self._filled):
@@ -85,27 +76,14 @@ class Stacker:
             self._filled = row + 1
         return []
 
-    def _fill_labelled(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """A quicker loop for the commonest example, an array and a label. Returns what is left."""
-        (_, arrays, kind, shape, dtype), (_, labels, label_kind, _, _) = self._slots
-        for row, example in enumerate(examples, self._filled):
-            x, label = example if type(example) is tuple and len(example) == 2 else _NO_PAIR
-            is_alike = type(x) is kind and x.dtype is dtype and x.shape == shape
-            if not is_alike or type(label) is not label_kind:
-                self._filled = row
-                return chain([example], examples)
-            arrays[row], labels[row] = x, label
-        self._filled = row + 1
-        return examples
-
-    def result(self) -> Stacked:
+    def result(self) -> Columns | list[Example]:
         if not self._slots:
             return self._kept
         columns = []
         for _, column, type_, _, _ in self._slots:
             column = column if self._filled == self._count else column[: self._filled]
             columns.append(numpy.array(column, type_) if type_ in _NUMBERS else column)
-        return self._layout, columns
+        return Columns(self._layout, columns)
 
 
 def _is_stackable(value: Example) -> bool:
@@ -116,10 +94,3 @@ def _is_stackable(value: Example) -> bool:
 
 def _same(array: Array, plain: numpy.dtype[Any]) -> bool:
     return array.dtype == plain and is_plain(array.dtype)
-
-
-def to_batch(stacked: Stacked) -> list[Example]:
-    if isinstance(stacked, list):
-        return stacked
-    layout, columns = stacked[0], [c.compact() if type(c) is Ragged else c for c in stacked[1]]
-    return Batch.of(layout, [list(column) for column in columns], lambda: columns)

@@ -1,7 +1,7 @@
 """Loader threads that are at work. They share the global generators with samplers and hooks.
 
 An iterator leaves its own threads idle at an epoch's end, but those of another may be loading
-ahead, and would take some of the seeded draws. They get no new work while the caller is here.
+ahead, and would take some of the seeded draws. So samplers and hooks first wait for those batches.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import os
 import time
 import warnings
 
-from chainer_ext.core._gate import is_in_loader_thread
+from chainer_ext.core._gate import in_loader_thread
 
 _PATIENCE = 30.0  # Seconds for each batch.
 
@@ -21,13 +21,13 @@ os.register_at_fork(after_in_child=loading.clear)
 
 def wait() -> None:
     """Returns when those batches are loaded. It polls, since Ctrl-C could leave a lock held."""
-    batches = set() if is_in_loader_thread() else loading.copy()
+    batches = set() if in_loader_thread.get() else loading.copy()
     for batch in batches:
         deadline = time.monotonic() + _PATIENCE
         while batch in loading and time.monotonic() < deadline:
             time.sleep(0.001)
         if batch in loading:
-            loading.difference_update(batches)  # So they hold up no later call.
+            loading.difference_update(batches)  # Or stuck threads would delay every later sampler.
             warnings.warn(
                 f"a MultithreadIterator is still loading after {_PATIENCE} s, so a sampler or an "
                 "epoch hook runs beside its threads. If both draw from the global generators, the "

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex
 
 import numpy
 
-from chainer_ext.core._types import Array, T
+from chainer_ext.core._types import Array, Indices, T
 
 # Limits far above real use. Beyond them a slip of the hand would fill the memory.
 MAX_WORKERS = 4096
@@ -88,3 +88,13 @@ def weights(name: str, values: object) -> Array:
     if not array.any():
         raise ValueError(f"{name} must have an entry above 0")
     return array
+
+
+def list_indices(indices: Indices) -> str:
+    more = f" and {len(indices) - 256} more" if len(indices) > 256 else ""
+    return f"indices {indices[:256].tolist()}{more}"
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As the method of that name, which Python has from 3.11 on."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]

@@ -18,34 +18,31 @@ class Scope:
         purpose, key: The name and the numbers of its random streams. For examples the last
             number is the position of their span.
         epoch: The iterator's epoch that the call belongs to, if any.
-        seeds_globals: Whether ``numpy.random`` and its like are seeded, and restored afterwards.
         offset: While examples are read one by one, the place of the current one in its span.
     """
 
-    __slots__ = ("epoch", "generator", "key", "offset", "purpose", "rank", "seeds_globals")
+    __slots__ = ("epoch", "generator", "key", "offset", "purpose", "rank")
 
     def __init__(self, purpose: str, key: tuple[int, ...], epoch: int | None, rank: int) -> None:
         self.purpose, self.key, self.epoch, self.rank = purpose, key, epoch, rank
-        self.seeds_globals = True
         self.offset: int | None = None
         self.generator: tuple[int | None, numpy.random.Generator] | None = None
 
 
 # Unlike an attribute of the dataset, this passes through any wrapper and can run ahead.
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+#: Loader threads share the global generators with the trainer, so they must not seed them.
+in_loader_thread: ContextVar[bool] = ContextVar("in_loader_thread", default=False)
 
 
 def call_user_code(scope: Scope, function: Callable[..., T], *arguments: object) -> T:
     """Calls `function` within `scope`, then restores the caller's generators and settings.
 
-    Saving changes nothing and restoring can be repeated, so a signal handler may raise anywhere.
+    A signal handler may raise in the middle of restoring, which is then done a second time.
     """
-    outer = _scope.get()
-    if outer is not None and not outer.seeds_globals:
-        scope.seeds_globals = False
     config = _settings.local_config()
-    generators = _seeding.BorrowedGenerators() if scope.seeds_globals else None
-    saved = outer, config, config.copy(), generators
+    generators = None if in_loader_thread.get() else _seeding.BorrowedGenerators()
+    saved = _scope.get(), config, config.copy(), generators
     try:
         try:
             _scope.set(scope)
@@ -94,11 +91,6 @@ def current_rng() -> numpy.random.Generator:
             bits = _seeding.bits("rng", *scope.key[:-1], scope.key[-1] + scope.offset)
         scope.generator = scope.offset, numpy.random.Generator(bits)
     return scope.generator[1]
-
-
-def is_in_loader_thread() -> bool:
-    scope = _scope.get()
-    return scope is not None and not scope.seeds_globals
 
 
 def current_epoch() -> int | None:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
 import chainer
 import numpy
 
@@ -33,12 +30,3 @@ def whole_number(serializer: Serializer, key: str, value: int, minimum: int = 0)
             raise ValueError(f"the snapshot is damaged: {key} is {array!r}")
         return int(array.item())
     return int(value)
-
-
-def flush_folder(folder: Path) -> None:
-    """Puts a folder's entries on the disk, so that a rename outlasts a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

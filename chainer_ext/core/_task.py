@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import marshal
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.core._types import Array, Example, Indices
+from chainer_ext.core import _checks
+from chainer_ext.core._types import Indices
+
+#: The spans of a task as numbers and bytes, and whether to convert.
+EncodedTask = tuple[list[tuple[int, int, int, int, bytes, bytes]], bool]
 
 
 class EpochKey(NamedTuple):
@@ -20,6 +23,35 @@ class EpochKey(NamedTuple):
     restarts: int = 0
 
 
+class EpochPlan(NamedTuple):
+    """The order of one epoch."""
+
+    dataset_size: int
+    #: None means index order.
+    order: Indices | None = None
+    #: Whether the order has the length that the sampler gave, which the sampler must then keep.
+    sampled: bool = False
+    #: Where each batch ends, if a batch sampler has said so.
+    cuts: Indices | None = None
+    #: A fingerprint of the sampler's settings, if it has some that can be assigned.
+    stamp: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.dataset_size if self.order is None else len(self.order)
+
+    def indices(self, start: int = 0, stop: int | None = None) -> Indices:
+        if self.order is None:
+            return numpy.arange(start, self.size if stop is None else stop, dtype=numpy.intp)
+        return self.order[start:stop]
+
+    def at(self, positions: Indices) -> Indices:
+        return positions if self.order is None else self.order[positions]
+
+    def with_rest(self, position: int, rest: Indices) -> EpochPlan:
+        return self._replace(order=numpy.concatenate([self.indices(0, position), rest]))
+
+
 class Span(NamedTuple):
     """The part of a batch that lies in one epoch, from `position` on."""
 
@@ -27,7 +59,7 @@ class Span(NamedTuple):
     position: int
     indices: Indices
     #: The plan that it was cut from. It stays in the trainer's process.
-    plan: Any = None
+    plan: EpochPlan | None = None
     #: For each example, a row of the indices to try in its place if it fails.
     spares: Indices | None = None
 
@@ -35,8 +67,6 @@ class Span(NamedTuple):
 class Task(NamedTuple):
     spans: list[Span]
     convert: bool
-    #: The trainer's settings, if the task runs elsewhere.
-    settings: bytes = b""
 
     @property
     def indices(self) -> Indices:
@@ -44,66 +74,23 @@ class Task(NamedTuple):
             return self.spans[0].indices
         return numpy.concatenate([span.indices for span in self.spans])
 
-    def encode(self) -> bytes:
-        """Equal bytes mean an equal batch. Marshal's version 2 ignores object identity."""
+    def encode(self) -> EncodedTask:
+        """A form that is quick to compare and to pickle. Equal forms mean an equal batch."""
         spans = [
-            (*key, position, indices.tobytes(), None if spares is None else spares.tobytes())
+            (*key, position, indices.tobytes(), b"" if spares is None else spares.tobytes())
             for key, position, indices, _, spares in self.spans
         ]
-        return marshal.dumps((spans, *self[1:]), 2)
+        return spans, self.convert
 
     @classmethod
-    def decode(cls, data: bytes) -> Task:
-        parts, *rest = marshal.loads(data)
+    def decode(cls, encoded: EncodedTask) -> Task:
         spans = []
-        for *key, position, packed, spares in parts:
-            indices = numpy.frombuffer(packed, numpy.intp)
-            if spares is not None:
-                spares = numpy.frombuffer(spares, numpy.intp).reshape(len(indices), -1)
-            spans.append(Span(EpochKey(*key), position, indices, None, spares))
-        return cls(spans, *rest)
+        for seed, epoch, restarts, position, index_bytes, spare_bytes in encoded[0]:
+            indices, spares = numpy.frombuffer(index_bytes, numpy.intp), None
+            if spare_bytes:
+                spares = numpy.frombuffer(spare_bytes, numpy.intp).reshape(len(indices), -1)
+            spans.append(Span(EpochKey(seed, epoch, restarts), position, indices, None, spares))
+        return cls(spans, encoded[1])
 
     def __str__(self) -> str:
-        return describe(self.indices)
-
-
-def describe(indices: Indices) -> str:
-    more = f" and {len(indices) - 256} more" if len(indices) > 256 else ""
-    return f"indices {indices[:256].tolist()}{more}"
-
-
-def add_note(error: BaseException, note: str) -> None:
-    """As the method of that name, which Python has from 3.11 on."""
-    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
-
-
-class Failure(NamedTuple):
-    """The result of a task that raised."""
-
-    error: BaseException
-
-
-class BadExample(NamedTuple):
-    """An example that raised, and that ``on_error`` let pass."""
-
-    key: EpochKey
-    position: int
-    dataset_index: int
-    failure: Failure
-
-
-class Salvaged(NamedTuple):
-    """The result of a task that met bad examples."""
-
-    batch: Any
-    bad_examples: list[BadExample]
-
-
-class ResultWriter(Protocol):
-    """Where a worker process builds the result of a task."""
-
-    def empty(self, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> Array:
-        """An array to fill, which will be sent without a copy."""
-
-    def freeze(self, value: Example) -> object:
-        """Encodes `value` now, so that later changes to it do not travel."""
+        return _checks.list_indices(self.indices)

@@ -1,7 +1,6 @@
 """Where a task runs. Nothing here knows of epochs."""
 
 from chainer_ext.executors._cpus import usable_cpus
-from chainer_ext.executors._prefetcher import InlineExecutor, Prefetcher
-from chainer_ext.executors._protocols import PATIENCE, Executor, Job
+from chainer_ext.executors._executor import PATIENCE, Executor
 from chainer_ext.executors._threads import ThreadExecutor
 from chainer_ext.executors.processes import ProcessExecutor, WorkerOptions

@@ -12,95 +12,122 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from itertools import count
 from queue import SimpleQueue
 
-from chainer_ext.core import Failure, Task, background, settings
-from chainer_ext.executors._protocols import FINALIZED, GRACE, TICK, Job
+from chainer_ext.core import Settings, Task, background, gate
+from chainer_ext.executors._executor import (
+    FINALIZED,
+    GRACE,
+    TICK,
+    PrefetchingExecutor,
+    warn_of_stall,
+)
+from chainer_ext.executors._shared_sink import SharedSink
+from chainer_ext.sources import Loader, Result, Sink
 
 _EXAMPLES_AHEAD = 20  # For each thread: twice what hides an example that takes ten times as long.
 
 
 class _Request:
-    def __init__(self, task: Task, job: Job, n_threads: int, place: int) -> None:
-        self.task, self.shared = task, job.share(task)
-        width = self.shared.width
+    """A task on its way through the threads, with `place` tasks ahead of it in the queue."""
+
+    def __init__(
+        self, task: Task, settings: Settings, loader: Loader, n_threads: int, place: int
+    ) -> None:
+        self.task, self._settings, self._loader = task, settings, loader
+        self._source = loader.choose(task)
+        self.sink = SharedSink(loader, task) if self._source.is_divisible else Sink(loader.guard)
+        #: How many threads it can keep busy.
+        self.width = width = len(task.indices) if self._source.is_divisible else 1
         # Each call has a cost. Far back in the queue there is time for four examples a call.
         is_far = place * width >= _EXAMPLES_AHEAD // 2 * n_threads
         self.calls = min(-(-width // 4) if is_far else width, n_threads)
-        self.dropped = False
+        self._calls_left = deque(range(self.calls))
+        self.dropped = self._is_done = False
         self.done = threading.Lock()
         self.done.acquire()
-        self._answered = count(1)
 
     def answer(self) -> None:
-        settings.apply_to_thread(self.task.settings)
-        self.shared.work()
-        if next(self._answered) == self.calls:
+        """Reads what is left to claim. The thread that ends the last call makes the result."""
+        self._settings.apply_to_thread()
+        try:
             try:
-                self.result = None if self.dropped else self.shared.finish()
-            except BaseException as error:
-                self.result = Failure(error)
+                if not self.dropped:
+                    self._source.read(self.task, self.sink)
+            finally:
+                is_last = self._calls_left.pop() == 0
+            if is_last and not self.dropped:
+                self.result = self._loader.finish(self.task, self.sink)
+        except BaseException as error:
+            self.result = Result.failed(error)
+        if is_last:
             background.loading.discard(self)
+            self._is_done = True
             self.done.release()
+
+    def wait(self, deadline: float) -> bool:
+        """Whether it is done by then. An interrupted `_take` may have acquired the lock already."""
+        return self._is_done or self.done.acquire(timeout=max(deadline - time.monotonic(), 0))
 
 
 def _serve(calls: SimpleQueue[_Request | None]) -> None:
+    gate.in_loader_thread.set(True)
     while request := calls.get():
         request.answer()
         del request
 
 
-class ThreadExecutor:
-    def __init__(self, job: Job, n_threads: int, prefetch: int) -> None:
-        self._job, self._n_threads, self._prefetch = job, n_threads, prefetch
-        self.depth = max(prefetch, 2)
+class ThreadExecutor(PrefetchingExecutor):
+    shares_generators = True
+
+    def __init__(self, loader: Loader, n_threads: int, prefetch: int) -> None:
+        super().__init__(loader)
+        self._n_threads, self._prefetch = n_threads, prefetch
         self._closed = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._pid = os.getpid()
+        self._owner = os.getpid()
         self._queue: deque[_Request] = deque()
         self._calls: SimpleQueue[_Request | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
 
-    def submit(self, task: Task) -> None:
+    def _depth(self) -> int:
+        ahead = _EXAMPLES_AHEAD * self._n_threads // self._queue[-1].width
+        return max(self._prefetch, 2, min(ahead, 2 * self._n_threads))
+
+    def _submit(self, task: Task, settings: Settings) -> None:
         while len(self._threads) < self._n_threads and not self._closed:
             name = f"chainer_ext-loader-{len(self._threads)}"
             thread = threading.Thread(None, _serve, name, (self._calls,), daemon=True)
             self._threads.append(thread)
             thread.start()
-        request = _Request(task, self._job, self._n_threads, len(self._queue))
+        request = _Request(task, settings, self.loader, self._n_threads, len(self._queue))
         self._queue.append(request)
         background.loading.add(request)
         for _ in range(request.calls):
             self._calls.put(request)
-        ahead = _EXAMPLES_AHEAD * self._n_threads // request.shared.width
-        self.depth = max(self._prefetch, 2, min(ahead, 2 * self._n_threads))
 
-    def take(self, timeout: float | None, on_stall: Callable[[Task], None]) -> object:
+    def _take(self, timeout: float | None) -> Result:
         request, warned = self._queue[0], time.monotonic()
         while not self._closed and not request.done.acquire(timeout=TICK):
             if timeout is not None and time.monotonic() - warned >= timeout:
                 warned = time.monotonic()
-                on_stall(request.task)
+                warn_of_stall(request.task, timeout)
         if self._closed:
             self._cancel()  # Also what was submitted after the threads had gone.
             raise RuntimeError(FINALIZED)
         self._queue.popleft()
-        return vars(request).pop("result")  # Its traceback must not lead back to it.
+        result: Result = vars(request).pop("result")  # Or an error's traceback would form a cycle.
+        return result
 
     def drop(self) -> None:
         """Also waits for the examples being loaded, or else leaves their threads behind."""
+        super().drop()
         deadline = time.monotonic() + GRACE
-        if self._pid == os.getpid():
+        if self._owner == os.getpid():
             self._cancel()
-            if all(
-                hasattr(request, "result")
-                or request.done.acquire(timeout=max(deadline - time.monotonic(), 0))
-                for request in self._queue
-            ):
+            if all(request.wait(deadline) for request in self._queue):
                 return self._queue.clear()
             self._dismiss()
         self._start_afresh()
@@ -108,7 +135,7 @@ class ThreadExecutor:
     def _cancel(self) -> None:
         for request in list(self._queue):
             request.dropped = True
-            request.shared.cancel()
+            request.sink.cancel()
             background.loading.discard(request)
 
     def _dismiss(self) -> None:

@@ -3,30 +3,8 @@
 from chainer_ext.iterators._factory import make_iterators
 from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
 from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
-from chainer_ext.iterators._pack import pack
 from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
-from chainer_ext.ordering import (
-    BucketOrderSampler,
-    BufferShuffleOrderSampler,
-    LengthBatchSampler,
-    WeightedOrderSampler,
-)
 
 SerialIterator = ToggleableShufflingSerialIterator
 MultiprocessIterator = ToggleableShufflingMultiprocessIterator
 MultithreadIterator = ToggleableShufflingMultithreadIterator
-
-__all__ = [
-    "BucketOrderSampler",
-    "BufferShuffleOrderSampler",
-    "LengthBatchSampler",
-    "MultiprocessIterator",
-    "MultithreadIterator",
-    "SerialIterator",
-    "ToggleableShufflingMultiprocessIterator",
-    "ToggleableShufflingMultithreadIterator",
-    "ToggleableShufflingSerialIterator",
-    "WeightedOrderSampler",
-    "make_iterators",
-    "pack",
-]

@@ -6,7 +6,7 @@ import warnings
 from typing import NamedTuple, Union
 
 from chainer_ext.core import Communicator, Dataset, checks, seeding
-from chainer_ext.datasets import EpochGroup
+from chainer_ext.epochs import EpochGroup
 from chainer_ext.ordering import (
     BatchSampler,
     OrderSampler,
@@ -16,7 +16,7 @@ from chainer_ext.ordering import (
 )
 
 
-class Plans(NamedTuple):
+class OrderArguments(NamedTuple):
     batch_size: int | None
     repeat: bool
     shuffle: bool | None
@@ -27,23 +27,19 @@ class Plans(NamedTuple):
     def planner(self) -> Planner:
         last_batch = checks.one_of("last_batch", self.last_batch, ("wrap", "short", "drop"))
         if self.batch_sampler is not None:
-            for name, default in (
-                ("batch_size", None),
-                ("order_sampler", None),
-                ("last_batch", "wrap"),
-            ):
-                if getattr(self, name) != default:
+            defaults = {"batch_size": None, "order_sampler": None, "last_batch": "wrap"}
+            for name in defaults:
+                if getattr(self, name) != defaults[name]:
                     raise conflict(name)
-            return Planner(batch_ordering_for(self.batch_sampler), 0, self.repeat, last_batch)
+            return Planner(batch_ordering_for(self.batch_sampler), 0, self.repeat, last_batch, {})
         if self.shuffle and self.order_sampler is not None:
             raise ValueError(
                 f"shuffle={self.shuffle!r} conflicts with an order_sampler: pass shuffle=None to "
                 "use the sampler now, or shuffle=False to use it once shuffling starts"
             )
         ordering = ordering_for(checks.callable_or_none("order_sampler", self.order_sampler))
-        return Planner(
-            ordering, checks.whole("batch_size", self.batch_size), self.repeat, last_batch
-        )
+        batch_size = checks.whole("batch_size", self.batch_size)
+        return Planner(ordering, batch_size, self.repeat, last_batch, {})
 
 
 def conflict(name: str) -> ValueError:

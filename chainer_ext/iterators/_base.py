@@ -4,38 +4,49 @@ from __future__ import annotations
 
 import copy
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Generic, cast
 
 import chainer
 import numpy
 
-from chainer_ext import snapshots
 from chainer_ext.core import (
     Converter,
     Dataset,
     EpochKey,
-    Failure,
+    EpochPlan,
     Indices,
     Serializer,
     Span,
+    T,
     Task,
     checks,
     is_loading,
     new_lock,
     seeding,
 )
-from chainer_ext.datasets import EpochGroup
-from chainer_ext.iterators._arguments import Plans, Shard, conflict, join_ranks
-from chainer_ext.iterators._attachments import Attachments, fit
-from chainer_ext.iterators._decorators import locked, reading
+from chainer_ext.epochs import EpochGroup
+from chainer_ext.executors import PATIENCE, Executor
+from chainer_ext.iterators import _resuming, _snapshot
+from chainer_ext.iterators._arguments import OrderArguments, Shard, conflict, join_ranks
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
-from chainer_ext.iterators._pipeline import Loaded, Pipeline
-from chainer_ext.ordering import Cursor, EpochPlan, OrderSampler, ordering_for
+from chainer_ext.iterators._pipeline import Pipeline
+from chainer_ext.ordering import Cursor, OrderSampler, Step, ordering_for
 from chainer_ext.sources import Loader, LoadOptions, warn_of_held_generator
 
 
-class ToggleableShuffling(Pipeline):
+class _default_property(Generic[T]):
+    """A property that gives way if a user's subclass sets an attribute of the same name."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, owner: object, kind: type | None = None) -> T:
+        return cast(T, self) if owner is None else self._getter(owner)
+
+
+class ToggleableShuffling:
     """Comes before Chainer's iterator in the bases, and replaces all but its simplest getters.
 
     Attributes:
@@ -44,12 +55,15 @@ class ToggleableShuffling(Pipeline):
         shard: This iterator's ``(rank, size)``, or None.
     """
 
+    dataset_timeout: float | None = None
     _served: list[Span] | Indices | None = None
+    _pipeline: Pipeline | None = None
+    _finalized = False
 
     def _set_up(
         self,
         dataset: Dataset,
-        plans: Plans,
+        order: OrderArguments,
         seed: int | None,
         converter: Converter | None,
         shard: Shard | None,
@@ -58,12 +72,12 @@ class ToggleableShuffling(Pipeline):
         on_resize: str,
     ) -> None:
         self._cursor_lock = new_lock()
-        self._shuffle, self._repeat = plans.shuffle, plans.repeat
-        self._sampler = plans.order_sampler
-        planner = plans.planner()
+        self._shuffle, self._repeat = order.shuffle, order.repeat
+        self._sampler = order.order_sampler
+        planner = order.planner()
         self._on_resize = checks.one_of("on_resize", on_resize, ("raise", "restart_epoch"))
         on_error = checks.one_of("on_error", on_error, ("raise", "skip", "replace"))
-        self._errors = ErrorLog(on_error, checks.whole("max_errors", max_errors, 0))
+        self._errors = ErrorLog(on_error, checks.whole("max_errors", max_errors, 0), set())
         self._is_sharded = shard is not None
         if self._is_sharded and on_error == "skip":
             raise ValueError(
@@ -79,35 +93,47 @@ class ToggleableShuffling(Pipeline):
         rank, n_ranks, seed = join_ranks(shard, seed, dataset)
         self.shard = (rank, n_ranks) if self._is_sharded else None
         self._planner = planner._replace(rank=rank, n_ranks=n_ranks)
-        self._start(EpochKey(seed), plans.shuffle is None or bool(plans.shuffle), False)
+        self._start(EpochKey(seed), order.shuffle is None or bool(order.shuffle), False)
         self._planner.check(self._state)
         self.examples_served = 0
         self.seconds_waited = 0.0
 
-    def _start(self, key: EpochKey, shuffling: bool, follows: bool) -> None:
-        cursor = Cursor(0, 0, False, EpochPlan(0), key, shuffling, follows)
+    def _start(self, key: EpochKey, shuffling: bool, is_pinned: bool) -> None:
+        cursor = Cursor(0, 0, False, EpochPlan(0), key, shuffling, is_pinned)
         self._state: Cursor = self._planner.start(cursor, len(self.dataset))
         self._previous_epoch_detail = -1.0
+
+    def _make_executor(self) -> Executor:
+        return Executor(self._loader)
+
+    def _running(self) -> Pipeline:
+        pipeline = self._pipeline
+        if pipeline is None:
+            pipeline = Pipeline(self._make_executor(), self._epoch_datasets, self._errors)
+            self._pipeline = pipeline
+        if self._finalized:  # Checked second, as another thread may finalize at any moment.
+            raise RuntimeError(
+                "next() was called on a finalized iterator; a Trainer finalizes its iterators "
+                "when it ends. Make a new one, or go on from here with copy.copy(iterator)"
+            )
+        pipeline.timeout = self.dataset_timeout
+        return pipeline
 
     def __next__(self) -> Any:
         began = time.perf_counter()
         try:
             with self._cursor_lock:
-                self._check_open()
-                before = self._current()
-                after, loaded = self._serve(before)
-                if loaded.bad:
-                    after, loaded = self._serve_after(after, loaded)
+                pipeline, before = self._running(), self._current()
+                after, spans, (batch, bad, failure) = pipeline.serve(self._planner, before)
                 # A batch that failed is passed over, as in Chainer. One cut short by Ctrl-C is not.
-                self._move(before, after, loaded)
+                self._move(before, after, served_indices(spans, bad) if bad else spans)
         except StopIteration as error:  # It would pass for the end of the data.
             raise RuntimeError("StopIteration was raised by a sampler or a hook") from error
-        batch = loaded.batch
-        if type(batch) is Failure:
+        if failure:
             try:
-                raise batch.error
+                raise failure.error
             finally:
-                del batch, loaded  # Or a cycle through the traceback would keep the workers alive.
+                del failure, bad  # Or a cycle through the traceback would keep the workers alive.
         self.examples_served += len(batch)
         self.seconds_waited += time.perf_counter() - began
         return batch
@@ -115,10 +141,10 @@ class ToggleableShuffling(Pipeline):
     def next(self) -> Any:
         return self.__next__()
 
-    def _move(self, before: Cursor, after: Cursor, loaded: Loaded) -> None:
+    def _move(self, before: Cursor, after: Cursor, served: list[Span] | Indices) -> None:
         self._previous_epoch_detail, self._state = before.epoch_detail, after
-        if loaded.spans:
-            self._served = served_indices(loaded.spans, loaded.bad) if loaded.bad else loaded.spans
+        if len(served):
+            self._served = served
         if after.is_new_epoch:
             self._epoch_datasets.catch_up(after.key.epoch)
 
@@ -130,87 +156,113 @@ class ToggleableShuffling(Pipeline):
             self._state = self._planner.resize(cursor, size)
         return self._state
 
-    @locked
+    def _drop_guesses(self) -> None:
+        if pipeline := self._pipeline:
+            pipeline.executor.drop()
+
+    def _close(self, patience: float) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline:
+            pipeline.executor.close(patience)
+
+    def finalize(self) -> None:
+        """Ends the threads, if there are any. The next batch starts them again."""
+        self._close(1.0)
+
     def skip(self, n: int) -> None:
         """Moves on as `n` calls of ``next()`` would if no example failed, and loads nothing."""
-        if checks.whole("n", n, minimum=0):
-            self._drop_guesses()
-            planner, cursor = self._planner, self._current()
-            before = planner.skip(cursor, (int(n) - 1) * planner.n_ranks, self._end_epoch)
-            after, spans = planner.step(before, self._end_epoch)
-            self._move(before, after, Loaded(None, spans, []))
+        with self._cursor_lock:
+            if checks.whole("n", n, minimum=0):
+                self._drop_guesses()
+                before = self._finish(self._planner.skip(self._current(), int(n) - 1)).cursor
+                self._move(before, *self._finish(self._planner.step(before))[:2])
 
-    @locked
+    def _finish(self, step: Step) -> Step:
+        while step.ends_epoch:
+            self._epoch_datasets.catch_up(step.cursor.next_key.epoch)
+            step = self._planner.next_epoch(step, len(self.dataset))
+        return step
+
     def start_shuffle(self) -> None:
         """Shuffles what this epoch has not served yet, and every later epoch."""
-        self._drop_guesses()
-        self._state = self._planner.toggle(self._current(), True)
+        with self._cursor_lock:
+            self._drop_guesses()
+            self._state = self._planner.toggle(self._current(), True)
 
-    @locked
     def stop_shuffle(self) -> None:
         """Serves the rest of this epoch, and every later epoch, in index order."""
-        self._drop_guesses()
-        self._state = self._planner.toggle(self._state, False)
+        with self._cursor_lock:
+            self._drop_guesses()
+            self._state = self._planner.toggle(self._state, False)
 
-    @locked
     def reset(self) -> None:
         """Goes back to the start, with a new order if shuffling. `elapsed_epochs` is kept."""
-        self._drop_guesses()
-        self._start(self._state.restarted_key, self._state.shuffling, self._state.follows)
+        with self._cursor_lock:
+            self._drop_guesses()
+            self._start(self._state.restarted_key, self._state.shuffling, self._state.is_pinned)
 
-    @locked
     def set_epoch(self, epoch: int) -> None:
         """Sets `elapsed_epochs`, which from now on changes only through this method."""
-        epoch, key = checks.whole("epoch", epoch, minimum=0), self._state.key
-        key = key if epoch == key.epoch else EpochKey(key.seed, epoch)
-        self._state = self._state._replace(key=key, follows=True)
-        self._epoch_datasets.catch_up(epoch)
+        with self._cursor_lock:
+            epoch, key = checks.whole("epoch", epoch, minimum=0), self._state.key
+            key = key if epoch == key.epoch else EpochKey(key.seed, epoch)
+            self._state = self._state._replace(key=key, is_pinned=True)
+            self._epoch_datasets.catch_up(epoch)
 
-    @locked
     def serialize(self, serializer: Serializer) -> None:
-        attached = Attachments(self._planner.ordering.sampler, self._epoch_datasets)
-        cursor = self._state if is_loading(serializer) else self._current()
-        now = snapshots.Snapshot(
-            cursor._replace(plan=cursor.plan._replace(dataset_size=len(self.dataset))),
-            self._previous_epoch_detail,
-            attached.sampler is not None,
-            len(attached.datasets.members),
-            numpy.array(sorted(self._errors.failed), numpy.intp),
-        )
-        if not is_loading(serializer):
-            snapshots.write(serializer, now)
-            attached.serialize(serializer)
-        elif saved := snapshots.read(serializer, now, self._planner.ordering.sampler is not None):
-            self._drop_guesses()
-            self._state, self._previous_epoch_detail = attached.load(
-                serializer,
-                saved,
-                lambda: fit(saved, self._planner, len(self.dataset), self._on_resize),
+        with self._cursor_lock:
+            parts = _resuming.StatefulParts(self._planner.ordering.sampler, self._epoch_datasets)
+            cursor = self._state if is_loading(serializer) else self._current()
+            now = _snapshot.Snapshot(
+                cursor._replace(plan=cursor.plan._replace(dataset_size=len(self.dataset))),
+                self._previous_epoch_detail,
+                parts.sampler is not None,
+                len(parts.datasets.members),
+                numpy.array(sorted(self._errors.failed), numpy.intp),
             )
-            self._errors = self._errors._replace(failed=frozenset(saved.failed.tolist()))
-            self._served = None
+            if not is_loading(serializer):
+                _snapshot.write(serializer, now)
+                parts.serialize(serializer)
+            elif saved := _snapshot.read(
+                serializer, now, self._planner.ordering.sampler is not None
+            ):
+                self._drop_guesses()
+                self._state, self._previous_epoch_detail = parts.load(
+                    serializer,
+                    saved,
+                    lambda: _resuming.fit(saved, self._planner, len(self.dataset), self._on_resize),
+                )
+                self._errors.failed.clear()
+                self._errors.failed.update(saved.failed.tolist())
+                self._served = None
 
     def __copy__(self) -> Any:
         other = object.__new__(type(self))
         other.__setstate__(self.__getstate__())
         memo = {id(x): x for x in (self.dataset, seeding.NUMPY_GLOBAL, seeding.PYTHON_GLOBAL)}
         with suppress(Exception):  # A sampler that cannot be copied is shared, as in Chainer.
-            other._sampler, other._planner = copy.deepcopy((self._sampler, self._planner), memo)
+            other._sampler, other._planner = copy.deepcopy((self._sampler, other._planner), memo)
         return other
 
     def __getstate__(self) -> dict[str, object]:
-        running = dict.fromkeys(["_prefetcher", "_version", "_cursor_lock"])
-        return {**vars(self), **running, "_finalized": False}
+        stopped = {"_pipeline": None, "_cursor_lock": None, "_finalized": False}
+        planner = self._planner._replace(foreseen={})
+        return {
+            **vars(self),
+            **stopped,
+            "_planner": planner,
+            "_errors": copy.deepcopy(self._errors),
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _cursor_lock=new_lock())
 
-    @reading
+    @_default_property
     def seed(self) -> int:
         """The seed in use."""
         return self._state.key.seed
 
-    @reading
+    @_default_property
     def indices(self) -> Indices | None:
         """Those of the batch last served or skipped, or None before the first."""
         served = self._served
@@ -218,7 +270,7 @@ class ToggleableShuffling(Pipeline):
             return None
         return (Task(served, False).indices if isinstance(served, list) else served).copy()
 
-    @reading
+    @_default_property
     def failed(self) -> list[int]:
         """The indices that ``on_error`` has let pass, in ascending order."""
         return sorted(self._errors.failed)
@@ -264,10 +316,12 @@ class ToggleableShuffling(Pipeline):
     def dataset(self, dataset: Dataset) -> None:
         self._check_dataset(dataset)
         warn_of_held_generator(dataset=dataset, converter=self._options.converter)
-        self._epoch_datasets = EpochGroup(dataset)
-        if self._is_sharded:
-            self._epoch_datasets.shard()
-        self._loader = Loader(dataset, self._options, self._epoch_datasets.changes_each_epoch)
+        with self._cursor_lock:
+            self._close(PATIENCE)
+            self._epoch_datasets = datasets = EpochGroup(dataset)
+            if self._is_sharded:
+                datasets.shard()
+            self._loader = Loader(dataset, self._options, datasets.changes_each_epoch)
 
     def _check_dataset(self, dataset: Dataset) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):

@@ -4,45 +4,46 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.core import BadExample, Failure, Indices, Span, add_note
+from chainer_ext.core import Indices, Span, checks
+from chainer_ext.sources import BadExample, Failure
 
 
 class ErrorLog(NamedTuple):
     on_error: str
     max_errors: int
-    failed: frozenset[int] = frozenset()
+    failed: set[int]
 
-    def excess(self, bad: list[BadExample]) -> Failure | None:
+    def excess(self, bad: Sequence[BadExample]) -> Failure | None:
         """The first failure beyond `max_errors`."""
-        failed = set(self.failed)
+        new = set()
         for example in bad:
-            failed.add(example.dataset_index)
-            if len(failed) > self.max_errors:
+            if example.dataset_index not in self.failed:
+                new.add(example.dataset_index)
+            if len(self.failed) + len(new) > self.max_errors:
                 return give_up(example, f"more than max_errors={self.max_errors} examples")
         return None
 
-    def record(self, bad: list[BadExample]) -> ErrorLog:
+    def record(self, bad: Sequence[BadExample]) -> None:
         """Warns of each index that is new, up to `max_errors`."""
-        failed = set(self.failed)
         for _, _, index, (error,) in bad:
-            if index not in failed and len(failed) < self.max_errors:
-                failed.add(index)
+            if index not in self.failed and len(self.failed) < self.max_errors:
                 verb = "skipped" if self.on_error == "skip" else "replaced"
                 message = f"example {index} is {verb}: {type(error).__name__}: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return self._replace(failed=frozenset(failed))
+                self.failed.add(index)
 
 
 def give_up(example: BadExample, how_many: str) -> Failure:
-    add_note(example.failure.error, f"{how_many} have failed")
+    checks.add_note(example.failure.error, f"{how_many} have failed")
     return example.failure
 
 
-def served_indices(spans: list[Span], bad: list[BadExample]) -> Indices:
+def served_indices(spans: list[Span], bad: Sequence[BadExample]) -> Indices:
     """Those of `spans`, with a spare or nothing in place of each example that failed."""
     failures = Counter((example.key, example.position) for example in bad)
     served = []

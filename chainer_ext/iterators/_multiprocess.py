@@ -8,10 +8,10 @@ from collections.abc import Callable
 import chainer
 
 from chainer_ext.batching import is_gpu_array
-from chainer_ext.core import Converter, Dataset, checks
-from chainer_ext.datasets import parts_of
+from chainer_ext.core import Converter, Dataset, checks, objects
+from chainer_ext.epochs import is_indexable
 from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, usable_cpus
-from chainer_ext.iterators._arguments import Plans, Shard
+from chainer_ext.iterators._arguments import OrderArguments, Shard
 from chainer_ext.iterators._base import ToggleableShuffling
 from chainer_ext.ordering import BatchSampler, OrderSampler
 
@@ -72,50 +72,24 @@ class ToggleableShufflingMultiprocessIterator(
             checks.one_of("start_method", start_method, multiprocessing.get_all_start_methods())
         self._start_method = start_method
         self._worker_init = checks.callable_or_none("worker_init", worker_init)
-        self._set_up(
-            dataset,
-            Plans(batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch),
-            seed,
-            converter,
-            shard,
-            on_error,
-            max_errors,
-            on_resize,
+        order = OrderArguments(
+            batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch
         )
+        self._set_up(dataset, order, seed, converter, shard, on_error, max_errors, on_resize)
 
     def _check_dataset(self, dataset: Dataset) -> None:
         super()._check_dataset(dataset)
-        if any(map(is_gpu_array, parts_of(dataset))):
+        if objects.find(dataset, is_gpu_array, is_indexable):
             raise TypeError(
                 "dataset holds CuPy arrays, which worker processes cannot use: "
                 "ToggleableShufflingSerialIterator gathers them on the GPU"
             )
 
-    def _check_open(self) -> None:
-        if self._finalized:
-            raise RuntimeError(
-                "next() was called on a finalized iterator; a Trainer finalizes its iterators "
-                "when it ends. Make a new one, or go on from here with copy.copy(iterator)"
-            )
-
-    def _method(self) -> str:
-        chosen = self._start_method or multiprocessing.get_start_method(allow_none=True)
-        return chosen or multiprocessing.get_all_start_methods()[0]
-
     def _make_executor(self) -> Executor:
-        if multiprocessing.current_process().daemon:
-            raise RuntimeError(
-                "a daemon process, such as a worker of multiprocessing.Pool, cannot start worker "
-                "processes: use chainer_ext.MultithreadIterator there"
-            )
-        options = self.n_processes, self._maxtasksperchild, self._method(), self._worker_init
-        return ProcessExecutor(self._loader, WorkerOptions(*options), self.n_prefetch)
-
-    def _stall_advice(self) -> str:
-        return (
-            " A lock that was held when the workers were forked (OpenCV, BLAS, logging) blocks"
-            ' them for ever: start_method="forkserver" or "spawn" avoids that.'
-        ) * (self._method() == "fork")
+        chosen = self._start_method or multiprocessing.get_start_method(allow_none=True)
+        method = chosen or multiprocessing.get_all_start_methods()[0]
+        options = WorkerOptions(self.n_processes, self._maxtasksperchild, method, self._worker_init)
+        return ProcessExecutor(self._loader, options, self.n_prefetch)
 
     def reset(self) -> None:
         if self._finalized:
@@ -125,4 +99,4 @@ class ToggleableShufflingMultiprocessIterator(
     def finalize(self) -> None:
         """Ends the workers, from any thread. Batches and snapshots stay usable."""
         self._finalized = True
-        self._close()
+        super().finalize()

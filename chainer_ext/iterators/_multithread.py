@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import chainer
 
-from chainer_ext.core import Converter, Dataset, Failure, Serializer, Task, checks, is_loading
+from chainer_ext.core import Converter, Dataset, Serializer, checks, is_loading
 from chainer_ext.executors import Executor, ThreadExecutor, usable_cpus
-from chainer_ext.iterators._arguments import Plans, Shard
+from chainer_ext.iterators._arguments import OrderArguments, Shard
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.iterators._pipeline import Loaded
-from chainer_ext.ordering import BatchSampler, Cursor, OrderSampler
+from chainer_ext.ordering import BatchSampler, OrderSampler
 
 
 class ToggleableShufflingMultithreadIterator(
@@ -59,38 +56,16 @@ class ToggleableShufflingMultithreadIterator(
         )
         self.n_prefetch = checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH)
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
-        self._set_up(
-            dataset,
-            Plans(batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch),
-            seed,
-            converter,
-            shard,
-            on_error,
-            max_errors,
-            on_resize,
+        order = OrderArguments(
+            batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch
         )
+        self._set_up(dataset, order, seed, converter, shard, on_error, max_errors, on_resize)
 
     def _make_executor(self) -> Executor:
         return ThreadExecutor(self._loader, self.n_threads, self.n_prefetch)
-
-    def _loads_by_epoch(self, cursor: Cursor) -> bool:
-        # Samplers and hooks borrow the global generators, so the threads must be idle meanwhile.
-        has_hooks = self._epoch_datasets.changes_each_epoch or bool(self._epoch_datasets.prepares)
-        return has_hooks or self._planner.ordering.runs_user_code(cursor)
-
-    def _run(self, task: Task, guesses: Iterator[Task]) -> Loaded:
-        try:
-            self._epoch_datasets.prepare(self._loader.scope("prepare", task.spans[0]))
-        except Exception as error:
-            return Loaded(Failure(error), task.spans, [])
-        return super()._run(task, guesses)
 
     def serialize(self, serializer: Serializer) -> None:
         with self._cursor_lock:
             super().serialize(serializer)
             if not is_loading(serializer):
                 serializer("_order", self._state.plan.indices())  # Chainer's class reads this name.
-
-    def finalize(self) -> None:
-        """Ends the threads. The next batch starts them again."""
-        self._close()

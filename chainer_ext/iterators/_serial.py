@@ -5,8 +5,7 @@ from __future__ import annotations
 import chainer
 
 from chainer_ext.core import Converter, Dataset
-from chainer_ext.executors import Executor, InlineExecutor
-from chainer_ext.iterators._arguments import Plans, Shard
+from chainer_ext.iterators._arguments import OrderArguments, Shard
 from chainer_ext.iterators._base import ToggleableShuffling
 from chainer_ext.ordering import BatchSampler, OrderSampler
 
@@ -54,16 +53,7 @@ class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.S
         max_errors: int = 100,
         on_resize: str = "raise",
     ) -> None:
-        self._set_up(
-            dataset,
-            Plans(batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch),
-            seed,
-            converter,
-            shard,
-            on_error,
-            max_errors,
-            on_resize,
+        order = OrderArguments(
+            batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch
         )
-
-    def _make_executor(self) -> Executor:
-        return InlineExecutor(self._loader)
+        self._set_up(dataset, order, seed, converter, shard, on_error, max_errors, on_resize)

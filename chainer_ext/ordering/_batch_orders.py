@@ -9,8 +9,8 @@ from typing import Union
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Array, Indices, checks
-from chainer_ext.ordering._cursor import Batches, Cursor, EpochPlan
+from chainer_ext.core import Array, EpochPlan, Indices, checks
+from chainer_ext.ordering._cursor import Batches, Cursor
 from chainer_ext.ordering._lengths import LengthBatchSampler
 from chainer_ext.ordering._orders import Ordering, call_sampler, permute
 

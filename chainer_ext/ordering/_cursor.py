@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.core import EpochKey, Indices, Span
+from chainer_ext.core import EpochKey, EpochPlan, Indices
 
 
 class Batches(NamedTuple):
@@ -35,33 +35,6 @@ class Batches(NamedTuple):
         return Batches(self.order[places], cuts)
 
 
-class EpochPlan(NamedTuple):
-    dataset_size: int
-    #: None means index order.
-    order: Indices | None = None
-    #: Whether the order has the length that the sampler gave, which the sampler must then keep.
-    sampled: bool = False
-    #: Where each batch ends, if a batch sampler has said so.
-    cuts: Indices | None = None
-    #: A fingerprint of the sampler's settings, if it has some that can be assigned.
-    stamp: int | None = None
-
-    @property
-    def size(self) -> int:
-        return self.dataset_size if self.order is None else len(self.order)
-
-    def indices(self, start: int = 0, stop: int | None = None) -> Indices:
-        if self.order is None:
-            return numpy.arange(start, self.size if stop is None else stop, dtype=numpy.intp)
-        return self.order[start:stop]
-
-    def at(self, positions: Indices) -> Indices:
-        return positions if self.order is None else self.order[positions]
-
-    def with_rest(self, position: int, rest: Indices) -> EpochPlan:
-        return self._replace(order=numpy.concatenate([self.indices(0, position), rest]))
-
-
 class Cursor(NamedTuple):
     """The first three fields and `order` are those of Chainer's ``IteratorState``."""
 
@@ -71,8 +44,8 @@ class Cursor(NamedTuple):
     plan: EpochPlan
     key: EpochKey
     shuffling: bool
-    #: Whether ``key.epoch`` is set from outside, by ``set_epoch``, and does not count.
-    follows: bool = False
+    #: Whether ``set_epoch`` has fixed ``key.epoch``, so that the end of an epoch does not raise it.
+    is_pinned: bool = False
 
     @property
     def order(self) -> Indices | None:
@@ -89,7 +62,4 @@ class Cursor(NamedTuple):
 
     @property
     def next_key(self) -> EpochKey:
-        return self.restarted_key if self.follows else EpochKey(self.key.seed, self.key.epoch + 1)
-
-    def span(self, start: int, stop: int) -> Span:
-        return Span(self.key, start, self.plan.indices(start, stop), self.plan)
+        return self.restarted_key if self.is_pinned else EpochKey(self.key.seed, self.key.epoch + 1)

@@ -8,17 +8,8 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import (
-    Indices,
-    Scope,
-    T,
-    background,
-    call_user_code,
-    checks,
-    current_rank,
-    seeding,
-)
-from chainer_ext.ordering._cursor import Cursor, EpochPlan
+from chainer_ext.core import EpochPlan, Indices, Scope, T, background, checks, gate, seeding
+from chainer_ext.ordering._cursor import Cursor
 from chainer_ext.ordering._samplers import SizedSampler
 from chainer_ext.ordering._weighted import WeightedOrderSampler
 
@@ -115,9 +106,9 @@ def permute(cursor: Cursor, values: int | Indices) -> Indices:
 
 
 def call_sampler(cursor: Cursor, function: Callable[..., T], *arguments: object) -> T:
-    scope = Scope("sampler", cursor.key, cursor.key.epoch, current_rank())
+    scope = Scope("sampler", cursor.key, cursor.key.epoch, gate.current_rank())
     background.wait()
-    return call_user_code(scope, function, *arguments)
+    return gate.call_user_code(scope, function, *arguments)
 
 
 def _ask(cursor: Cursor, function: Callable[..., ArrayLike], *arguments: object) -> Indices:

@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from chainer_ext.core import EpochKey, Span, checks
-from chainer_ext.ordering._cursor import Cursor, EpochPlan
+from chainer_ext.core import EpochPlan, Span, checks
+from chainer_ext.ordering._cursor import Cursor
 from chainer_ext.ordering._orders import Ordering
 
-#: Called before an epoch is planned, with the batch so far, whether that is complete, and the new
-#: epoch's key. Returns the dataset's size.
-EpochEnd = Callable[[list[Span], bool, EpochKey], int]
 
+class Step(NamedTuple):
+    """A move over one or more batches. It pauses where an epoch ends, so that hooks can run."""
 
-_new = tuple.__new__  # A named tuple's own constructor takes three times as long.
+    cursor: Cursor
+    #: This rank's batch, as far as the step has come. A finished step without spans is the end.
+    spans: list[Span]
+    #: Whether it has paused. `Planner.next_epoch` then goes on with it.
+    ends_epoch: bool = False
+    #: How many batches are left to pass, and how many are left when it is this rank's turn.
+    left: int = 0
+    turn: int = 1
+    #: How many examples the batch that was begun still lacks.
+    missing: int = 0
 
-
-class _Unforeseeable(Exception):
-    """Ends a forecast at an epoch's end. Its argument is the last batch, if that is complete."""
-
-
-def _stop(spans: list[Span], complete: bool, key: EpochKey) -> int:
-    raise _Unforeseeable(spans if complete else [])
-
-
-def _next_cut(plan: EpochPlan, position: int) -> int:
-    assert plan.cuts is not None
-    return int(plan.cuts[plan.cuts.searchsorted(position, "right")]) if plan.size else 0
+    @property
+    def has_whole_batch(self) -> bool:
+        return self.left < self.turn
 
 
 class Planner(NamedTuple):
@@ -36,6 +35,8 @@ class Planner(NamedTuple):
     batch_size: int
     repeat: bool
     last_batch: str
+    #: The plans that a forecast has made, which the real step then takes over.
+    foreseen: dict[tuple[object, ...], EpochPlan]
     #: A step takes the next `n_ranks` batches, and this rank serves the `rank`-th.
     rank: int = 0
     n_ranks: int = 1
@@ -44,86 +45,82 @@ class Planner(NamedTuple):
         """Position 0 of a newly planned epoch, with the counters and the key of `cursor`."""
         return self._planned(cursor._replace(current_position=0, plan=EpochPlan(dataset_size)), 0)
 
-    def step(self, cursor: Cursor, on_end: EpochEnd | None = None) -> tuple[Cursor, list[Span]]:
-        """The cursor after the next step, and this rank's batch. No spans means the end."""
-        if self.n_ranks == 1 or (cursor.epoch and not self.repeat):
-            return self._batch(cursor, on_end)
-        after = self.skip(cursor, self.rank, on_end)
-        after, spans = self._batch(after, on_end)
-        after = self.skip(after, self.n_ranks - self.rank - 1, on_end, spans)
-        return after._replace(is_new_epoch=after.epoch > cursor.epoch), spans
+    def step(self, cursor: Cursor) -> Step:
+        return self._advance(cursor, False, [], self.n_ranks, self.n_ranks - self.rank, 0)
 
-    def skip(
-        self, cursor: Cursor, count: int, on_end: EpochEnd | None, taken: list[Span] | None = None
-    ) -> Cursor:
-        """Passes over `count` batches. `on_end` is told of the batch already `taken`, if any."""
-        pass_on = on_end and (lambda _, __, key: on_end(taken or [], bool(taken), key))
-        while count and (self.repeat or not cursor.epoch):
-            start, plan = cursor.current_position, cursor.plan
-            if plan.cuts is None:
-                inside = min(count, (plan.size - start - self._least) // self.batch_size)
-                stop = start + inside * self.batch_size
+    def skip(self, cursor: Cursor, steps: int) -> Step:
+        """Passes over whole steps, in which no batch is this rank's."""
+        return self._advance(cursor, False, [], steps * self.n_ranks, 0, 0)
+
+    def next_epoch(self, step: Step, dataset_size: int, *, is_forecast: bool = False) -> Step:
+        """Plans the epoch after the one that `step` has ended, and goes on in it."""
+        last = step.cursor
+        # A sampler can tell from this position how much of the last batch is left to fill.
+        plan, position = last.plan, last.current_position
+        if dataset_size != plan.dataset_size:
+            plan, position = EpochPlan(dataset_size), 0
+        elif self.last_batch != "wrap":
+            position = plan.size
+        cursor = Cursor(0, last.epoch + 1, True, plan, last.next_key, *last[5:])
+        key = self.ordering, cursor.key, cursor.shuffling, dataset_size
+        if is_forecast:
+            plan = self.foreseen[key] = self.foreseen.get(key) or self.ordering.plan(
+                cursor, position
+            )
+        elif key in self.foreseen:
+            plan = self.foreseen.pop(key)
+        else:
+            self.foreseen.clear()  # The forecast was wrong.
+            plan = self.ordering.plan(cursor, position)
+        return self._advance(cursor._replace(plan=plan), True, step.spans, *step[3:])
+
+    def _advance(
+        self, cursor: Cursor, is_new: bool, spans: list[Span], left: int, turn: int, missing: int
+    ) -> Step:
+        least = self.batch_size if self.last_batch == "drop" else 1  # The smallest batch.
+        while left and (self.repeat or not cursor.epoch):
+            start, epoch, _, plan, key, shuffling, is_pinned = cursor
+            count = 0 if missing else left - turn if left >= turn else left
+            if count and (jump := self._jump(plan, start, count, least))[0]:
+                left, stop = left - jump[0], jump[1]
             else:
-                first = int(plan.cuts.searchsorted(start, "right"))
-                inside = min(count, len(plan.cuts) - first - 1)
-                stop = int(plan.cuts[first + inside - 1]) if inside > 0 else start
-            if inside > 0:  # So many do not end the epoch.
-                cursor = Cursor(stop, cursor.epoch, False, *cursor[3:])
-            else:
-                cursor = self._batch(cursor, pass_on)[0]
-            count -= max(inside, 1)
-        return cursor
-
-    @property
-    def _least(self) -> int:
-        """The fewest examples that make a batch."""
-        return self.batch_size if self.last_batch == "drop" else 1
-
-    def _batch(self, cursor: Cursor, on_end: EpochEnd | None) -> tuple[Cursor, list[Span]]:
-        start, epoch, _, plan, key, shuffling, follows = cursor
-        if epoch and not self.repeat:
-            return cursor, []
-        missing, order = self.batch_size or _next_cut(plan, start) - start, plan.order
-        # The usual step, at the least cost: so far from the epoch's end that no rule applies.
-        if (
-            order is not None
-            and start + 2 * missing <= len(order)
-            and 0 < missing <= checks.MAX_BATCH
-        ):
-            after = _new(Cursor, (start + missing, epoch, False, plan, key, shuffling, follows))
-            return after, [_new(Span, (key, start, order[start : start + missing], plan, None))]
-
-        least = self._least
-        spans = []
-        while True:
-            self.check(cursor)
-            start, size = cursor.current_position, cursor.plan.size
-            stop = min(start + missing, size) if size - start >= least else start
-            if stop > start:
-                spans.append(cursor.span(start, stop))
+                size = plan.size
+                if not start or self.batch_size > min(size - start, checks.MAX_BATCH):
+                    self.check(cursor)
+                missing = missing or self.batch_size or _next_cut(plan, start) - start
+                stop = min(start + missing, size) if size - start >= least else start
+                if stop > start and left == turn:
+                    spans.append(Span(key, start, plan.indices(start, stop), plan))
                 missing -= stop - start
-            if size - stop >= least:
-                return Cursor(stop, cursor.epoch, cursor.epoch > epoch, *cursor[3:]), spans
-            wraps = self.last_batch == "wrap"
-            complete = not (missing and self.repeat and (wraps or not spans))
-            plan, key = cursor.plan, cursor.next_key
-            if on_end and (new_size := on_end(spans, complete, key)) != plan.dataset_size:
-                plan, start, size = EpochPlan(new_size), 0, 0
-            cursor = Cursor(0, cursor.epoch + 1, True, plan, key, shuffling, follows)
-            # A sampler can tell from this position how much of the last batch is left to fill.
-            cursor = self._planned(cursor, start if wraps else size)
-            if complete:
-                return cursor, spans
+                goes_on = self.repeat and (self.last_batch == "wrap" or stop == start)
+                if not (missing and goes_on):
+                    left, missing = left - 1, 0
+                if size - stop < least:
+                    return Step(cursor, spans, True, left, turn, missing)
+            cursor = Cursor(stop, epoch, is_new, plan, key, shuffling, is_pinned)
+        return Step(cursor, spans)
+
+    def _jump(self, plan: EpochPlan, start: int, count: int, least: int) -> tuple[int, int]:
+        """How many of `count` batches can be passed without ending the epoch, and where to."""
+        if plan.cuts is None:
+            count = max(min(count, (plan.size - start - least) // self.batch_size), 0)
+            return count, start + count * self.batch_size
+        first = int(plan.cuts.searchsorted(start, "right"))
+        count = max(min(count, len(plan.cuts) - first - 1), 0)
+        return count, int(plan.cuts[first + count - 1]) if count else start
 
     def forecast(self, cursor: Cursor, across_epochs: bool) -> Iterator[list[Span]]:
         """The batches after `cursor`, as far as they can be known without running user code."""
-        on_end = None if across_epochs and not self.ordering.runs_user_code(cursor) else _stop
-        try:
-            while (step := self.step(cursor, on_end))[1]:
-                cursor, spans = step
-                yield spans
-        except _Unforeseeable as end:
-            yield from filter(None, end.args)
+        across_epochs = across_epochs and not self.ordering.runs_user_code(cursor)
+        while True:
+            step = self.step(cursor)
+            while step.ends_epoch and across_epochs:
+                step = self.next_epoch(step, cursor.plan.dataset_size, is_forecast=True)
+            if step.spans and step.has_whole_batch:
+                yield step.spans
+            if step.ends_epoch or not step.spans:
+                return
+            cursor = step.cursor
 
     def check(self, cursor: Cursor) -> None:
         size = cursor.plan.size
@@ -169,3 +166,8 @@ class Planner(NamedTuple):
 
     def _planned(self, cursor: Cursor, position: int) -> Cursor:
         return cursor._replace(plan=self.ordering.plan(cursor, position))
+
+
+def _next_cut(plan: EpochPlan, position: int) -> int:
+    assert plan.cuts is not None
+    return int(plan.cuts[plan.cuts.searchsorted(position, "right")]) if plan.size else 0

@@ -7,7 +7,6 @@ import math
 import numpy
 
 from chainer_ext.core import Span, seeding
-from chainer_ext.ordering._cursor import EpochPlan
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -18,7 +17,8 @@ def with_spares(span: Span, count: int) -> Span:
     They come from the epoch's order, so an example of weight 0 is never one. In a batch that a
     sampler has cut, the other members come first, which keeps it within a budget of tokens.
     """
-    plan: EpochPlan = span.plan
+    plan = span.plan
+    assert plan is not None
     offsets, size = numpy.arange(len(span.indices))[:, None], plan.size
     mates = min(len(offsets) - 1, count) if plan.cuts is not None else 0
     stride = max(int(size * _GOLDEN), 1)
@@ -37,4 +37,5 @@ def with_spares(span: Span, count: int) -> Span:
 
 
 def most_spares(span: Span) -> int:
-    return int(span.plan.size) + len(span.indices)
+    assert span.plan is not None
+    return span.plan.size + len(span.indices)

@@ -10,7 +10,8 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Array, Indices, Labels, Serializer, checks, is_loading
+from chainer_ext.core import Array, Indices, Serializer, checks, is_loading
+from chainer_ext.ordering._labels import Labels
 from chainer_ext.ordering._samplers import SizedSampler
 
 

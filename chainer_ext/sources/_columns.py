@@ -1,12 +1,10 @@
 """Sees through Chainer's dataset classes to the arrays below, to read a batch column by column.
 
-The dataset is looked at anew for each batch, so that edits to it count as they would in
-``dataset[i]``. Only exact types match, since a subclass may override how examples are read.
+Only exact types match, since a subclass may override how examples are read.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import Any
@@ -15,9 +13,9 @@ import chainer
 import numpy
 from chainer import datasets
 
-from chainer_ext.batching import Layout, is_plain
-from chainer_ext.core import Array, Dataset, Example, Indices
-from chainer_ext.sources._selection import Chosen, Copied, Joined, Rows, Selection
+from chainer_ext.batching import is_plain
+from chainer_ext.core import Array, Dataset, Indices, Layout
+from chainer_ext.sources._selection import ColumnSelection, Joined, Selection, Views
 
 _BARE, _TUPLE = Layout(None), Layout(tuple)
 
@@ -28,25 +26,15 @@ def select(dataset: Dataset, rows: Indices) -> Selection | None:
     return None if selector is None else selector(dataset, rows)
 
 
-def plain_arrays(dataset: Any) -> tuple[Array, ...]:
-    """The columns of a ``TupleDataset``, if ``take`` reads each at its best. Else empty."""
-    parts = dataset._datasets if type(dataset) is datasets.TupleDataset else ()
-    is_plain_array = (
-        type(x) is numpy.ndarray and is_plain(x.dtype) and x.flags.c_contiguous and x.flags.aligned
-        for x in parts
-    )
-    return parts if type(parts) is tuple and all(is_plain_array) else ()
-
-
 def _array(array: Array, rows: Indices) -> Selection | None:
-    return Selection(_BARE, [Rows(array, rows)]) if is_plain(array.dtype) else None
+    return Selection(_BARE, [Views(array, rows)]) if is_plain(array.dtype) else None
 
 
 def _beside(layout: Layout, parts: Iterable[Dataset], rows: Indices) -> Selection | None:
-    columns: list[Chosen] = []
+    columns: list[ColumnSelection] = []
     for part in parts:
         if type(part) is numpy.ndarray and is_plain(part.dtype):  # The usual case, without detours.
-            columns.append(Rows(part, rows))
+            columns.append(Views(part, rows))
             continue
         found = select(part, rows)
         if found is None or found.layout.kind is not None:
@@ -58,7 +46,7 @@ def _beside(layout: Layout, parts: Iterable[Dataset], rows: Indices) -> Selectio
 def _subset(subset: Any, rows: Indices) -> Selection | None:
     if "get_example" in vars(subset):
         return None
-    if rows.view(numpy.uintp).max() >= subset._size:  # Below 0 too: for the dataset to judge.
+    if rows.view(numpy.uintp).max() >= subset._size:  # Unsigned, so below 0 counts as beyond.
         return None
     found = _look_up(subset._order, rows + int(subset._start))
     return None if found is None else select(subset._dataset, found)
@@ -72,31 +60,16 @@ def _concatenated(whole: Any, rows: Indices) -> Selection | None:
     rows = rows[order]
     bounds = [0, *accumulate(map(len, parts))]
     cuts = rows.searchsorted(bounds).tolist()
-    found, places = [], []
+    found = []
     for part, bound, start, stop in zip(parts, bounds, cuts, cuts[1:]):
         if start < stop:
             if (selection := select(part, rows[start:stop] - bound)) is None:
                 return None
             found.append(selection)
-            places.append(order[start:stop])
     if cuts[-1] - cuts[0] < len(rows) or len({(s.layout, len(s.columns)) for s in found}) != 1:
         return None
-    columns: list[Chosen] = []
-    for pieces in zip(*[selection.columns for selection in found]):
-        arrays = [piece.array if type(piece) is Rows else None for piece in pieces]
-        forms = {(x.dtype, x.shape[1:]) if isinstance(x, numpy.ndarray) else None for x in arrays}
-        if len(forms) == 1 and None not in forms:
-            columns.append(Joined(list(pieces), places, len(rows)))
-        elif all(type(piece) is Copied for piece in pieces):
-            columns.append(Copied(functools.partial(_interleave, pieces, order)))
-        else:
-            return None
-    return Selection(found[0].layout, columns)
-
-
-def _interleave(pieces: Iterable[Chosen], order: Indices) -> list[Example]:
-    values = [value for piece in pieces for value in piece.values()[0]]
-    return [values[place] for place in order.argsort().tolist()]
+    places, columns = order.argsort(), zip(*[selection.columns for selection in found])
+    return Selection(found[0].layout, [Joined(parts, places) for parts in columns])
 
 
 def _look_up(order: Any, rows: Indices) -> Indices | None:

@@ -16,8 +16,7 @@ from contextlib import suppress
 
 import numpy
 
-from chainer_ext.batching import attributes_of, detach, leaves
-from chainer_ext.core import Array, Example, Scope
+from chainer_ext.core import Array, Example, Scope, gate, nests, objects
 
 _TABLE = 64 << 20  # Bytes from which an array in an object is taken for shared data.
 
@@ -26,15 +25,11 @@ class RefillGuard(threading.local):
     def __init__(self, copies: bool | None, refillers: dict[int, int]) -> None:
         self._refillers = refillers  # Shared by all threads: who refills the memory at an address.
         self._copies = copies  # None until it is known.
-        self._copy = detach if copies else _copy_buffers
+        self._copy = nests.detach if copies else _copy_buffers
         self._first: list[Example] = []
 
-    def collect(
-        self, examples: Iterator[Example], scope: Scope, offsets: list[int] | None = None
-    ) -> list[Example]:
-        """Draws all `examples`, and notes the offset of each in `offsets`."""
-        if offsets is not None:
-            examples = _noting(examples, scope, offsets)
+    def collect(self, examples: Iterator[Example], scope: Scope) -> list[Example]:
+        """Draws all `examples`, and copies each at once if that is needed."""
         batch = self._probe(examples, scope) if self._copies is None else []
         batch += map(self._copy, examples) if self._copies else examples
         return batch
@@ -61,8 +56,9 @@ class RefillGuard(threading.local):
 
     def _claim(self, addresses: set[int]) -> None:
         me = threading.get_ident()
-        others = {self._refillers.setdefault(address, me) for address in addresses} - {me}
-        if any(_is_loader(ident) for ident in others) and _is_loader(me):
+        if gate.in_loader_thread.get() and any(
+            self._refillers.setdefault(address, me) != me for address in addresses
+        ):
             warnings.warn(
                 "several threads refill one buffer of the dataset, so examples can be wrong: "
                 "return a new array each time, or use n_threads=1 or worker processes",
@@ -73,7 +69,7 @@ class RefillGuard(threading.local):
 
 def _copy_buffers(example: Example) -> Example:
     """Other objects keep their identity."""
-    return detach(example, lambda leaf: detach(leaf) if _addresses(leaf) else leaf)
+    return nests.detach(example, lambda leaf: nests.detach(leaf) if _addresses(leaf) else leaf)
 
 
 def _copy_within(example: Example) -> Example:
@@ -85,31 +81,21 @@ def _copy_within(example: Example) -> Example:
         with suppress(Exception):  # It refuses to be copied.
             twin = copy.copy(leaf)
             for name, array in arrays.items() if twin is not leaf else ():
-                object.__setattr__(twin, name, detach(array))
+                object.__setattr__(twin, name, nests.detach(array))
             return twin
         return leaf
 
-    return detach(example, copy_leaf)
+    return nests.detach(example, copy_leaf)
 
 
 def _held_arrays(leaf: Example) -> dict[str, Array]:
-    held = attributes_of(leaf).items()
+    held = objects.attributes_of(leaf).items()
     return {name: x for name, x in held if type(x) is numpy.ndarray and x.nbytes < _TABLE}
 
 
-def _is_loader(ident: int) -> bool:
-    return any(t.ident == ident and t.name.startswith("chainer_ext") for t in threading.enumerate())
-
-
 def _contents(example: Example) -> list[int]:
-    held = [x for leaf in leaves(example) for x in [leaf, *_held_arrays(leaf).values()]]
+    held = [x for leaf in nests.leaves(example) for x in [leaf, *_held_arrays(leaf).values()]]
     return [hash(x.tobytes()) for x in held if isinstance(x, numpy.ndarray)]
-
-
-def _noting(examples: Iterator[Example], scope: Scope, offsets: list[int]) -> Iterator[Example]:
-    for example in examples:
-        offsets.append(scope.offset or 0)
-        yield example
 
 
 def _overlap(first: Example, second: Example) -> bool:
@@ -118,17 +104,23 @@ def _overlap(first: Example, second: Example) -> bool:
     return not _addresses(first).isdisjoint(_addresses(second))
 
 
-def _addresses(example: Example, depth: int = 2) -> set[int]:
-    found = set()
-    for leaf in leaves(example):
-        if isinstance(leaf, numpy.ndarray):
-            found |= {leaf.ctypes.data} if leaf.size else set()
-        elif isinstance(leaf, bytearray):
-            found.add(id(leaf))
-        elif hasattr(type(leaf), "data_ptr"):  # PyTorch's tensors.
-            with suppress(RuntimeError):  # A sparse one has none.
-                found.add(leaf.data_ptr())
-        elif depth and dataclasses.is_dataclass(leaf):
-            fields = [getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)]
-            found |= _addresses(fields, depth - 1)
-    return found
+def _addresses(example: Example) -> set[int]:
+    """Those of the buffers in containers and dataclasses."""
+
+    def may_hold(value: object) -> bool:
+        return isinstance(value, (tuple, list, dict)) or dataclasses.is_dataclass(value)
+
+    if address := _address(example):
+        return {address}
+    found = objects.find(example, lambda x: bool(_address(x)), may_hold) * may_hold(example)
+    return {_address(each.value) for each in found}
+
+
+def _address(value: Example) -> int:
+    """Where a buffer lies, or 0 for anything else."""
+    if isinstance(value, numpy.ndarray):
+        return value.ctypes.data if value.size else 0
+    if hasattr(type(value), "data_ptr"):  # PyTorch's tensors.
+        with suppress(RuntimeError):  # A sparse one has none.
+            return int(value.data_ptr())
+    return id(value) if isinstance(value, bytearray) else 0

@@ -2,93 +2,86 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Union
 
 import numpy
 
-from chainer_ext.batching import Batch, Layout, Ragged, check_bounds, gather
-from chainer_ext.core import Array, Example, Indices
-
-#: A column as its rows, and a function that gives them stacked.
-Values = tuple[list[Example], Callable[[], object]]
+from chainer_ext.batching import Batch, Column, Columns, Ragged, check_bounds, gather
+from chainer_ext.core import Array, Example, Indices, Layout
 
 
-class Chosen(Protocol):
-    def stack(self) -> Any:
-        """An array, a `Ragged`, or a list of values."""
-
-    def values(self) -> Values:
-        """What indexing the dataset gives row by row."""
-
-
-class Rows:
+class Views(NamedTuple):
     """Rows of an array, which the dataset gives as views."""
 
-    __slots__ = ("array", "rows")
+    array: Array
+    indices: Indices
 
-    def __init__(self, array: Array, rows: Indices) -> None:
-        self.array, self.rows = array, rows
+    def stack(self) -> Column:
+        return gather(self.array, self.indices)  # type: ignore[no-any-return]
 
-    def stack(self) -> Any:
-        return gather(self.array, self.rows)
+    def views(self) -> list[Example] | None:
+        if not isinstance(self.array, numpy.ndarray):
+            check_bounds(self.indices, len(self.array))
+        elif self.array.ndim == 1:
+            return None  # NumPy's scalars are copies.
+        return [self.array[index] for index in self.indices.tolist()]
 
-    def values(self) -> Values:
-        array, rows = self.array, self.rows
-        if not isinstance(array, numpy.ndarray):
-            check_bounds(rows, len(array))
-        elif array.ndim == 1:
-            column = self.stack()  # Scalars are copies, of this moment.
-            return list(column.flat), lambda: column
-        return [array[row] for row in rows.tolist()], self.stack
+
+class Copies(NamedTuple):
+    """Rows that the dataset gives as copies."""
+
+    stack: Callable[[], Column]
+
+    def views(self) -> None:
+        return None
 
 
 class Joined(NamedTuple):
-    """Rows of several arrays of one form, and the places of each one's rows in the batch."""
+    """Rows of several datasets. With the parts end to end, row i is the ``places[i]``-th."""
 
-    parts: list[Rows]
-    places: list[Indices]
-    size: int
+    parts: Sequence[ColumnSelection]
+    places: Indices
 
-    def stack(self) -> Any:
-        first = self.parts[0].array
-        column = numpy.empty((self.size, *first.shape[1:]), first.dtype)
-        for part, places in zip(self.parts, self.places):
-            column[places] = gather(part.array, part.rows)
-        return column
+    def stack(self) -> Column:
+        parts = [part.stack() for part in self.parts]
+        arrays = [part for part in parts if isinstance(part, numpy.ndarray)]
+        if len(arrays) == len(parts) and len({(x.dtype, x.shape[1:]) for x in arrays}) == 1:
+            return numpy.concatenate(arrays).take(self.places, 0)
+        return self._interleave([x.compact() if isinstance(x, Ragged) else x for x in parts])
 
-    def values(self) -> Values:
-        if self.parts[0].array.ndim == 1:
-            column = self.stack()
-            return list(column.flat), lambda: column
-        values: list[Example] = [None] * self.size
-        for part, places in zip(self.parts, self.places):
-            for place, row in zip(places.tolist(), part.rows.tolist()):
-                values[place] = part.array[row]
-        return values, self.stack
+    def views(self) -> list[Example] | None:
+        views = [part.views() for part in self.parts]
+        if not any(views):
+            return None
+        return self._interleave([x or _copied(part) for x, part in zip(views, self.parts)])
 
-
-class Copied(NamedTuple):
-    """Rows that the dataset gives as copies."""
-
-    stack: Callable[[], Any]
-
-    def values(self) -> Values:
-        column = self.stack()
-        column = column.compact() if type(column) is Ragged else column
-        return list(column), lambda: column
+    def _interleave(self, parts: Sequence[Column]) -> list[Example]:
+        values = [value for part in parts for value in part]
+        return [values[place] for place in self.places.tolist()]
 
 
-class Selection:
-    __slots__ = ("columns", "layout")
+ColumnSelection = Union[Views, Copies, Joined]
 
-    def __init__(self, layout: Layout, columns: list[Chosen]) -> None:
-        self.layout, self.columns = layout, columns
 
-    def stack(self) -> list[Any]:
-        return [column.stack() for column in self.columns]
+def _copied(column: ColumnSelection) -> Column:
+    stacked = column.stack()
+    return stacked.compact() if isinstance(stacked, Ragged) else stacked
 
-    def batch(self) -> Batch:
-        """Rows as the dataset would give them. Nothing large is copied until columns are wanted."""
-        fields, stacks = zip(*[column.values() for column in self.columns])
-        return Batch.of(self.layout, list(fields), lambda: [stack() for stack in stacks])
+
+class Selection(NamedTuple):
+    layout: Layout
+    columns: list[ColumnSelection]
+
+    def stack(self) -> Columns:
+        return Columns(self.layout, [column.stack() for column in self.columns])
+
+    def rows(self) -> Batch:
+        """As the dataset would give them. Views are stacked only if a converter asks for that."""
+        views = [column.views() for column in self.columns]
+        copies = [None if x else _copied(column) for x, column in zip(views, self.columns)]
+
+        def stack() -> list[Column]:
+            return [column.stack() if x is None else x for x, column in zip(copies, self.columns)]
+
+        return Batch.of(self.layout, [x or list(copy) for x, copy in zip(views, copies)], stack)  # type: ignore[arg-type]

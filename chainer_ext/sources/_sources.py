@@ -1,144 +1,151 @@
-"""The ways to read the examples of a span."""
+"""The ways to read a batch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
-from itertools import chain
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import chainer
 import numpy
 
 from chainer_ext.core import (
-    BadExample,
     Dataset,
     Example,
-    Failure,
     Indices,
     Scope,
     Span,
-    add_note,
-    describe,
+    Task,
+    call_user_code,
+    checks,
+    nests,
 )
+from chainer_ext.sources._result import BadExample, Failure
+from chainer_ext.sources._sink import Claims, Sink
 
 _MIXINS_GETITEM = chainer.dataset.DatasetMixin.__getitem__
-#: Examples to load: the offset of each in its span, and its index.
-Claims = Iterator[tuple[int, numpy.intp]]
 
 
 class Source(Protocol):
-    #: Whether threads can share the examples of a span.
-    is_divisible: bool
+    @property
+    def is_divisible(self) -> bool:
+        """Whether several threads can read one task into one sink."""
 
-    def examples(
-        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
-    ) -> Iterator[Example]:
-        """Yields the examples, or adds them to `bad`. It is consumed behind the gate."""
+    def read(self, task: Task, sink: Sink) -> None: ...
 
-    def example(self, index: numpy.intp) -> Example: ...
+
+class DirectSource(NamedTuple):
+    """Reads a batch that needs no user code, and so no seeding: columns, or stored examples."""
+
+    add_to: Callable[[Sink], None]
+    fallback: Source
+    is_divisible: bool = False
+
+    def read(self, task: Task, sink: Sink) -> None:
+        try:
+            return self.add_to(sink)
+        except Exception:
+            sink.clear()  # Reading one by one shows which example is to blame.
+        self.fallback.read(task, sink)
 
 
 class ItemSource:
+    """Reads ``dataset[i]``. With `tolerates_errors`, it tries the spares of one that raises."""
+
     is_divisible = True
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Dataset, rank: int, tolerates_errors: bool) -> None:
+        self._dataset: Any = dataset
+        self._rank, self._tolerates_errors = rank, tolerates_errors
 
-    def examples(
-        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
-    ) -> Iterator[Example]:
-        dataset: Any = self.dataset
+    def read(self, task: Task, sink: Sink) -> None:
+        for span in task.spans:
+            if claims := sink.claim(span):
+                scope = scope_of("examples", span, self._rank)
+                examples = self._examples(task, span, claims, scope, sink)
+                call_user_code(scope, sink.add_examples, examples, scope)
+
+    def _reader(self) -> Callable[[numpy.intp], Example]:
         # For an integer, Chainer's own `__getitem__` only passes it on.
-        passes_on = getattr(type(dataset), "__getitem__", None) is _MIXINS_GETITEM
-        read = dataset.get_example if passes_on else None
-        try:
-            for scope.offset, index in claims:
-                yield dataset[index] if read is None else read(index)
-        except Exception as error:
-            self._blame(error, index)
+        passes_on = type(self._dataset).__getitem__ is _MIXINS_GETITEM
+        return self._dataset.get_example if passes_on else self._dataset.__getitem__  # type: ignore[no-any-return]
 
-    def example(self, index: numpy.intp) -> Example:
-        try:
-            return self.dataset[index]
-        except Exception as error:
-            self._blame(error, index)
+    def _examples(
+        self, task: Task, span: Span, claims: Claims, scope: Scope, sink: Sink
+    ) -> Iterator[Example]:
+        read = self._reader()
+        for scope.offset, index in claims:
+            try:
+                yield read(index)
+                continue
+            except Exception as error:
+                self._note(error, index, span, scope, sink)
+            for spare in () if span.spares is None else span.spares[scope.offset]:
+                scope.generator = None  # The spare gets the draws that the example would have.
+                try:
+                    yield read(spare)
+                    break
+                except Exception as error:
+                    self._note(error, spare, span, scope, sink)
 
-    def _blame(self, error: Exception, index: numpy.intp) -> NoReturn:
-        raise_with_note(error, f"while loading index {index} of {type(self.dataset).__name__}")
+    def _note(
+        self, error: Exception, index: numpy.intp, span: Span, scope: Scope, sink: Sink
+    ) -> None:
+        error = with_note(error, f"while loading index {index} of {type(self._dataset).__name__}")
+        if not self._tolerates_errors:
+            raise error
+        position = span.position + (scope.offset or 0)
+        sink.bad_examples.append(BadExample(span.key, position, int(index), Failure(error)))
 
 
-class BulkSource:
+class BulkSource(ItemSource):
+    """Reads each span with one call of ``__getitems__``."""
+
     is_divisible = False
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
-
-    def examples(
-        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
+    def _examples(
+        self, task: Task, span: Span, claims: Claims, scope: Scope, sink: Sink
     ) -> Iterator[Example]:
-        yield from self._read(span.indices)
+        try:
+            examples = self._read(span.indices)
+        except Exception as error:
+            if not self._tolerates_errors:
+                where = f"{checks.list_indices(span.indices)} of {type(self._dataset).__name__}"
+                raise with_note(error, f"while loading {where}")  # noqa: B904
+        else:  # The call for the next span may reuse the memory of this one's examples.
+            yield from examples if span is task.spans[-1] else map(nests.detach, examples)
+            return
+        yield from super()._examples(task, span, claims, scope, sink)
 
-    def example(self, index: numpy.intp) -> Example:
-        return self._read(numpy.array([index]))[0]
+    def _reader(self) -> Callable[[numpy.intp], Example]:
+        return lambda index: self._read(numpy.array([index]))[0]
 
     def _read(self, indices: Indices) -> list[Example]:
-        try:
-            found = self.dataset.__getitems__(indices.tolist())  # type: ignore[attr-defined]
-            if isinstance(found, Mapping):
-                raise TypeError("__getitems__ must return a list of examples, not a dict")
-            examples = list(found)
-            if len(examples) != len(indices):
-                raise ValueError(
-                    f"__getitems__ returned {len(examples)} examples for {len(indices)} indices"
-                )
-        except Exception as error:
-            where = f"{describe(indices)} of {type(self.dataset).__name__}"
-            raise_with_note(error, f"while loading {where}")
+        found = self._dataset.__getitems__(indices.tolist())
+        if isinstance(found, Mapping):
+            raise TypeError("__getitems__ must return a list of examples, not a dict")
+        if len(examples := list(found)) != len(indices):
+            raise ValueError(
+                f"__getitems__ returned {len(examples)} examples for {len(indices)} indices"
+            )
         return examples
 
 
-class TolerantSource:
-    """Tries the spares of an example that raises, and leaves it out if there are none."""
-
-    def __init__(self, source: Source) -> None:
-        self._source, self.is_divisible = source, source.is_divisible
-
-    def example(self, index: numpy.intp) -> Example:
-        return self._source.example(index)
-
-    def examples(
-        self, span: Span, claims: Claims, scope: Scope, bad: list[BadExample]
-    ) -> Iterator[Example]:
-        if not self.is_divisible:
-            with suppress(Exception):  # One by one shows which are to blame.
-                yield from self._source.examples(span, claims, scope, bad)
-                return
-        for scope.offset, index in claims:
-            spares = () if span.spares is None else span.spares[scope.offset]
-            for candidate in chain([index], spares):
-                try:
-                    example = self.example(candidate)
-                except Exception as error:
-                    position = span.position + scope.offset
-                    bad.append(BadExample(span.key, position, int(candidate), Failure(error)))
-                    scope.generator = None
-                else:
-                    yield example
-                    break
+def scope_of(purpose: str, span: Span, rank: int) -> Scope:
+    seed, epoch, restarts = span.key
+    return Scope(purpose, (seed, rank, epoch, restarts, span.position), epoch, rank)
 
 
-def source_for(dataset: Dataset) -> Source:
+def source_for(dataset: Dataset) -> type[ItemSource]:
     """``__getitems__`` counts only if no class below it, nor the object, changes ``dataset[i]``.
 
     It is not asked of the object: a wrapper's ``__getattr__`` would offer the inner dataset's.
     """
     for names in (getattr(dataset, "__dict__", {}), *map(vars, type(dataset).__mro__)):
         if names.get("__getitems__") is not None:
-            return BulkSource(dataset)
+            return BulkSource
         if "__getitems__" in names or "__getitem__" in names or "get_example" in names:
             break
-    return ItemSource(dataset)
+    return ItemSource
 
 
 def is_stored(dataset: Dataset) -> bool:
@@ -151,8 +158,10 @@ def is_stored(dataset: Dataset) -> bool:
     return kind in (list, tuple, range, numpy.ndarray)
 
 
-def raise_with_note(error: Exception, note: str) -> NoReturn:
+def with_note(error: Exception, note: str) -> Exception:
     if isinstance(error, StopIteration):  # It would pass for the end of the data.
-        raise RuntimeError(f"StopIteration was raised {note}") from error
-    add_note(error, note)
-    raise error
+        cause, error = error, RuntimeError(f"StopIteration was raised {note}")
+        error.__cause__ = cause
+    else:
+        checks.add_note(error, note)
+    return error

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.batching import Layout, check_bounds, gather, is_plain
-from chainer_ext.core import Array, Example, Indices, checks
+from chainer_ext.batching import check_bounds, gather, is_plain
+from chainer_ext.core import Array, Example, Indices, Layout, checks
 from chainer_ext.sources._columns import SELECTORS
-from chainer_ext.sources._selection import Copied, Selection
+from chainer_ext.sources._selection import Copies, Selection
 
 
 class LazyColumn:
@@ -34,12 +34,12 @@ class LazyColumn:
         raise NotImplementedError
 
     def _select(self, rows: Indices) -> Selection:
-        def read() -> object:
+        def read() -> Array | list[Example]:
             check_bounds(rows, self._length)
             array = self.take(rows % self._length)
             return array if is_plain(array.dtype) else list(array)
 
-        return Selection(Layout(None), [Copied(read)])
+        return Selection(Layout(None), [Copies(read)])
 
 
 class _Frame(LazyColumn):

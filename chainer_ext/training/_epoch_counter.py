@@ -8,7 +8,7 @@ from typing import Any
 import chainer
 
 from chainer_ext.core import Serializer, checks, is_loading, optional
-from chainer_ext.datasets import EpochGroup
+from chainer_ext.epochs import EpochGroup
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower, iterators_of, unwrap
 

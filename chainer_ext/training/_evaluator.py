@@ -11,8 +11,8 @@ import chainer
 import numpy
 from chainer.training import extensions
 
-from chainer_ext.core import Communicator, Example
-from chainer_ext.datasets import BatchedDataset
+from chainer_ext.core import Communicator, Example, nests
+from chainer_ext.epochs import BatchedDataset
 from chainer_ext.training._targets import gather, scalar
 
 
@@ -79,15 +79,7 @@ def _size(iterator: Any, batch: Sized, arrays: Example) -> int:
     if isinstance(dataset, BatchedDataset) and indices is not None:
         rows = dataset.rows(indices[0])
         return int(rows.stop - rows.start)
-    fields = list(_fields(arrays))
+    fields = list(nests.leaves(arrays, nests.is_list))
     # The least, since frames or tokens may be laid end to end beside one label an example.
     sizes = [x.shape[0] for x in fields if getattr(x, "shape", ())]
     return int(min(sizes or [len(x) for x in fields if isinstance(x, list)] or [1]))
-
-
-def _fields(nest: Example) -> Iterator[Example]:
-    if isinstance(nest, (tuple, dict)):
-        for item in nest.values() if isinstance(nest, dict) else nest:
-            yield from _fields(item)
-    else:
-        yield nest

@@ -17,7 +17,9 @@ DATA = chainer.datasets.TupleDataset(numpy.eye(9, dtype="f"), numpy.arange(9, dt
 
 @pytest.mark.parametrize("module", [name for name in REPAIRS if name.startswith("chainer.")])
 def test_no_repair_breaks_an_import(module):
-    assert util.find_spec(module) is None or importlib.import_module(module).__name__ == module
+    if chainer.__version__ != "7.8.1" and util.find_spec(module) is None:
+        pytest.skip("this release has no such module")
+    assert importlib.import_module(module).__name__ == module
 
 
 def test_asking_for_cuda_gives_chainers_own_answer(monkeypatch):

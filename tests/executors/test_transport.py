@@ -3,6 +3,7 @@
 import collections
 import gc
 import multiprocessing
+import pickle
 import threading
 
 import chainer
@@ -15,6 +16,11 @@ from hypothesis.extra import numpy as arrays
 from support import Computed, Multiprocess, Serial, assert_same, flat
 
 import chainer_ext
+from chainer_ext.core import EpochKey, Settings, Span, Task
+from chainer_ext.executors.processes import _child
+from chainer_ext.executors.processes._buffers import BufferWriter
+from chainer_ext.executors.processes._codec import decode
+from chainer_ext.sources import Loader, LoadOptions
 
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -86,18 +92,31 @@ def outcome(function, *arguments):
         return type(error)
 
 
+def through_a_worker(dataset):
+    with Multiprocess(dataset, len(dataset), False, False, n_processes=1) as iterator:
+        return iterator.next()
+
+
+def through_the_codec(dataset):
+    """What a worker and the trainer do with a batch, without the cost of a process."""
+    task, buffer = Task([Span(EpochKey(0), 0, numpy.arange(len(dataset)))], False), BufferWriter()
+    loader = Loader(dataset, LoadOptions(None, 0, False), False)
+    encoded = _child._run(loader, task, pickle.dumps(Settings.current()), buffer)
+    return decode(encoded, numpy.frombuffer(buffer._memory, "u1")).batch
+
+
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=400)
-@given(
-    forms.flatmap(lambda form: st.lists(form, min_size=1, max_size=4)), st.sampled_from([None, 0])
-)
-def test_any_examples_arrive_unchanged_and_convert_as_in_stock(examples, padding):
-    dataset = Computed(len(examples), examples.__getitem__)
-    with Multiprocess(dataset, len(examples), False, False, n_processes=1) as iterator:
-        batch = iterator.next()
-    converted = outcome(chainer_ext.concat_examples, batch, None, padding)
-    assert_same(list(batch), examples)
-    assert_same(converted, outcome(chainer.dataset.concat_examples, examples, None, padding))
+@pytest.mark.parametrize(("send", "count"), [(through_a_worker, 40), (through_the_codec, 400)])
+def test_any_examples_arrive_unchanged_and_convert_as_in_stock(send, count):
+    @settings(max_examples=count)
+    @given(forms.flatmap(lambda x: st.lists(x, min_size=1, max_size=4)), st.sampled_from([None, 0]))
+    def check(examples, padding):
+        batch = send(Computed(len(examples), examples.__getitem__))
+        converted = outcome(chainer_ext.concat_examples, batch, None, padding)
+        assert_same(list(batch), examples)
+        assert_same(converted, outcome(chainer.dataset.concat_examples, examples, None, padding))
+
+    check()
 
 
 def tagged(i):

@@ -212,11 +212,16 @@ def test_every_start_method_gives_the_same_stream(start_method):
         assert take(iterator, 8) == take(Serial(dataset, 4, seed=7), 8)
 
 
-def test_draws_differ_after_reset(make):
-    iterator = make(noisy(4), 2, shuffle=False, seed=0)
-    first = iterator.next()
-    iterator.reset()
-    assert [a[0] == b[0] and a[1] != b[1] for a, b in zip(first, iterator.next())] == [True, True]
+def test_draws_are_fixed_by_the_seed_and_differ_after_reset(make):
+    def draws():
+        iterator = make(Computed(4, lambda i: (i, draw())), 2, shuffle=False, seed=0)
+        return iterator.next(), iterator.reset() or iterator.next()
+
+    is_threads = isinstance(make([0], 1), Multithread)  # They leave the global generators alone.
+    draw = (lambda: chainer_ext.current_rng().random()) if is_threads else numpy.random.rand
+    first, second = draws()
+    assert [a[0] == b[0] and a[1] != b[1] for a, b in zip(first, second)] == [True, True]
+    assert draws() == (first, second)
 
 
 @pytest.mark.no_threads

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import gc
 import multiprocessing.util
 import os
@@ -19,8 +20,7 @@ from typing import NamedTuple
 
 import threadpoolctl
 
-from chainer_ext.core import Failure, Task, libraries, settings
-from chainer_ext.executors._protocols import Job
+from chainer_ext.core import Task, gate, libraries
 from chainer_ext.executors.processes import _files
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._channel import Channel
@@ -28,6 +28,8 @@ from chainer_ext.executors.processes._codec import ResultPickler
 from chainer_ext.executors.processes._errors import Portable
 from chainer_ext.executors.processes._shipping import JobFile
 from chainer_ext.executors.processes._signals import SignalHold
+from chainer_ext.executors.processes._stacking_sink import StackingSink
+from chainer_ext.sources import Loader, Result
 
 # What a worker says.
 READY, BROKEN, BEGUN, DONE = range(4)
@@ -65,7 +67,7 @@ def main(
     try:
         try:
             _files.reopen(offsets)
-            job, initializer = job_file.open()
+            loader, initializer = job_file.open()
             _use_one_thread()
             if initializer is not None:
                 initializer(worker_id)
@@ -73,7 +75,7 @@ def main(
             channel.send((BROKEN, pickle.dumps(Portable(error))))
             return
         channel.send((READY,))
-        _serve(job, channel)
+        _serve(loader, channel)
     except EOFError:
         os._exit(0)
     except SystemExit as exit:
@@ -114,19 +116,19 @@ def _use_one_thread() -> None:
             cv2.setNumThreads(0)
 
 
-def _serve(job: Job, channel: Channel) -> None:
-    settings.apply_to_process.cache_clear()  # A forked worker may be the child of another.
+def _serve(loader: Loader, channel: Channel) -> None:
+    gate.in_loader_thread.set(False)  # A loader thread may have forked this process.
     buffers: defaultdict[int, BufferWriter] = defaultdict(BufferWriter)
     while True:
-        for data, announce, number, dropped in channel.receive():
+        for data, settings, announce, number, dropped in channel.receive():
             for old in dropped:
                 buffers.pop(old, None)
             if announce:
                 channel.send((BEGUN,))
             buffer, task, known = buffers[number], Task.decode(data), libraries.imported()
-            encoded = _run(job, task, buffer)
+            encoded = _run(loader, task, settings, buffer)
             if libraries.imported() != known:  # Its generator was not seeded for this task.
-                encoded = _run(job, task, buffer)
+                encoded = _run(loader, task, settings, buffer)
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):  # Closed, or not a file at all.
                     stream.flush()  # A worker's end flushes nothing.
@@ -135,11 +137,14 @@ def _serve(job: Job, channel: Channel) -> None:
             channel.send(reply, descriptor)
 
 
-def _run(job: Job, task: Task, buffer: BufferWriter) -> bytes | slice:
+_unpickle_settings = functools.lru_cache(maxsize=1)(pickle.loads)
+
+
+def _run(loader: Loader, task: Task, settings: bytes, buffer: BufferWriter) -> bytes | slice:
     buffer.begin()
-    writer = ResultPickler(buffer)
+    pickler = ResultPickler(buffer)
     try:
-        settings.apply_to_process(task.settings)
-        return writer.encode(job.write(task, writer))
+        _unpickle_settings(settings).apply_to_process()
+        return pickler.encode(loader.load(task, StackingSink(loader, task, pickler)))
     except Exception as error:
-        return writer.encode(Failure(error))
+        return pickler.encode(Result.failed(error))

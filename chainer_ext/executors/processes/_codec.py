@@ -18,10 +18,11 @@ from typing import Any
 import numpy
 import numpy.ma
 
-from chainer_ext.core import Array, Failure
+from chainer_ext.core import Array
 from chainer_ext.executors.processes import _shipping
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._errors import Portable
+from chainer_ext.sources import Failure
 
 #: Smaller arrays travel inside the pickle, so that keeping some labels pins no buffer.
 _SMALL = 4096
@@ -44,7 +45,7 @@ class Frozen:
 
 
 class ResultPickler(pickle.Pickler):
-    """The `ResultWriter` of one task."""
+    """Builds the result of one task."""
 
     def __init__(self, buffer: BufferWriter) -> None:
         self._stream = io.BytesIO()
@@ -53,6 +54,7 @@ class ResultPickler(pickle.Pickler):
         self._placed: dict[int, tuple[Array, int]] = {}
 
     def empty(self, shape: tuple[int, ...], dtype: numpy.dtype[Any]) -> Array:
+        """An array to fill, which will be sent without a copy."""
         size = math.prod(shape) * dtype.itemsize
         place = self._buffer.allocate(shape, dtype) if size >= _SMALL else None
         if place is None:
@@ -61,6 +63,7 @@ class ResultPickler(pickle.Pickler):
         return place[0]
 
     def freeze(self, value: object) -> Frozen:
+        """Encodes `value` now, so that later changes to it do not travel."""
         self._stream.seek(0)
         self._stream.truncate()
         try:

@@ -1,12 +1,13 @@
 """A queue of tasks, answered in order whatever happens to the workers.
 
 There is no thread. Workers go on with what they have been sent while the trainer computes, and
-everything else happens inside `ProcessExecutor.take`.
+everything else happens inside `ProcessExecutor._take`.
 """
 
 from __future__ import annotations
 
 import atexit
+import multiprocessing
 import os
 import threading
 import time
@@ -15,27 +16,45 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from chainer_ext.core import Failure, Task
-from chainer_ext.executors._protocols import FINALIZED, TICK, Job
+from chainer_ext.core import Settings, Task
+from chainer_ext.executors._executor import (
+    FINALIZED,
+    PATIENCE,
+    TICK,
+    PrefetchingExecutor,
+    warn_of_stall,
+)
 from chainer_ext.executors.processes._buffers import MAX_HELD, Leases
 from chainer_ext.executors.processes._child import WorkerOptions
 from chainer_ext.executors.processes._codec import decode
+from chainer_ext.executors.processes._shipping import pickle_settings
 from chainer_ext.executors.processes._supervisor import Supervisor
 from chainer_ext.executors.processes._worker import Request
+from chainer_ext.sources import Loader, Result
 
 _HASTE = 1.0  # Seconds that workers get to end after Ctrl-C or `finalize`.
 _LARGE = 8 << 20
 _BUDGET = 1 << 30  # Bytes in flight, unless `prefetch` asks for more.
+_FORK_ADVICE = (
+    " A lock that was held when the workers were forked (OpenCV, BLAS, logging) blocks them for"
+    ' ever: start_method="forkserver" or "spawn" avoids that.'
+)
 
 
-class ProcessExecutor:
+class ProcessExecutor(PrefetchingExecutor):
     """Keeps at least `prefetch` tasks in flight behind the one that is being taken."""
 
     _warned_of_memory = False  # Once a process.
 
-    def __init__(self, job: Job, options: WorkerOptions, prefetch: int) -> None:
-        self._job, self._options, self._prefetch = job, options, prefetch
-        self._supervisor = Supervisor(job, options)
+    def __init__(self, loader: Loader, options: WorkerOptions, prefetch: int) -> None:
+        if multiprocessing.current_process().daemon:
+            raise RuntimeError(
+                "a daemon process, such as a worker of multiprocessing.Pool, cannot start worker "
+                "processes: use chainer_ext.MultithreadIterator there"
+            )
+        super().__init__(loader)
+        self._options, self._prefetch = options, prefetch
+        self._supervisor = Supervisor(loader, options)
         self._closed = False
         self._disown()
         _executors.add(self)
@@ -47,32 +66,38 @@ class ProcessExecutor:
         self._forget_tasks()
 
     def _forget_tasks(self) -> None:
+        self._submitted.clear()
         self._queue: deque[Request] = deque()
         self._leases = Leases()
 
-    @property
-    def depth(self) -> int:
+    def _depth(self) -> int:
         # Two tasks a worker: one to run, and one to go on with while the trainer is away. A large
         # batch takes long enough for one spare in all, and more would only crowd the caches.
         size, workers = self._supervisor.result_bytes, self._options.n_workers
         wanted = 2 * workers if 0 < size < _LARGE else workers + 1
         return max(self._prefetch, min(wanted, _BUDGET // size if size else 8))
 
-    def submit(self, task: Task) -> None:
-        self._supervisor.has_orphans = True
-        self._queue.append(Request(task))
+    def _submit(self, task: Task, settings: Settings) -> None:
+        if not self._queue:  # All tasks in the queue have the same settings.
+            self._pickled_settings = pickle_settings(settings)
+        self._supervisor.has_unassigned = True
+        self._queue.append(Request(task, self._pickled_settings))
+
+    def refresh(self) -> None:
+        self._stop(PATIENCE)
 
     def drop(self) -> None:
+        super().drop()
         unwanted, self._queue = self._queue, deque()
         for request in unwanted:
             request.dropped = True
             if request.reply is not None:
                 request.free_buffer()
 
-    def take(self, timeout: float | None, on_stall: Callable[[Task], None]) -> object:
+    def _take(self, timeout: float | None) -> Result:
         try:
             self._taker = threading.get_ident()
-            return self._take(timeout, on_stall)
+            return self._wait(timeout)
         except BaseException:
             # Ctrl-C can land in the middle of any bookkeeping. Tasks can be run again.
             self._stop()
@@ -82,7 +107,7 @@ class ProcessExecutor:
             if self._closed:
                 self._stop()
 
-    def _take(self, timeout: float | None, on_stall: Callable[[Task], None]) -> object:
+    def _wait(self, timeout: float | None) -> Result:
         supervisor = self._supervisor
         if not self._closed:
             self._leases.collect()
@@ -93,10 +118,11 @@ class ProcessExecutor:
             if len(request.deaths) > 1:
                 self._queue.popleft()
                 what, how = request.task, ", the second ".join(request.deaths)
-                return Failure(RuntimeError(f"two workers died loading {what}: the first {how}"))
-            if supervisor.has_orphans or request.worker is None:
+                message = f"two workers died loading {what}: the first {how}"
+                return Result.failed(RuntimeError(message))
+            if supervisor.has_unassigned or request.worker is None:
                 self._assign()
-            if supervisor.news or supervisor.starved:
+            if supervisor.warnings or supervisor.starved:
                 self._warn()
             if request.reply is not None:
                 return self._open(self._queue.popleft())
@@ -107,42 +133,42 @@ class ProcessExecutor:
                 supervisor.inspect(request, began)
                 if timeout is not None and now - warned >= timeout:
                     warned = now
-                    on_stall(request.task)
+                    is_forked = self._options.start_method == "fork"
+                    warn_of_stall(request.task, timeout, _FORK_ADVICE if is_forked else "")
         raise RuntimeError(FINALIZED)
 
     def _assign(self) -> None:
-        self._supervisor.has_orphans = False
+        self._supervisor.has_unassigned = False
         for request in self._queue:
             # A task that may have killed a worker waits for its turn. So it is blamed for a second
             # death only if that comes within one `take`, not for any two kills from outside.
             waits = request.worker is not None or (request.deaths and request is not self._queue[0])
             if not waits and not self._supervisor.give(request):
                 break
-        self._supervisor.limit_buffers(2 * self.depth + MAX_HELD)
+        self._supervisor.limit_buffers(2 * self._depth() + MAX_HELD)
 
     def _warn(self) -> None:
-        news = self._supervisor.news
+        messages = self._supervisor.warnings
         if self._supervisor.starved and not self._warned_of_memory:
             ProcessExecutor._warned_of_memory = True
-            news.append(
+            messages.append(
                 "shared memory (/dev/shm) is full, so batches take a slower way. Enlarge it "
                 "(in Docker: --shm-size), or lower n_processes or n_prefetch"
             )
-        while news:
-            warnings.warn(news.pop(0), RuntimeWarning, stacklevel=1)
+        while messages:
+            warnings.warn(messages.pop(0), RuntimeWarning, stacklevel=1)
 
-    def _open(self, request: Request) -> object:
+    def _open(self, request: Request) -> Result:
         assert request.worker is not None and request.reply is not None
         encoded, size = request.reply
         memory = self._leases.open(request.worker.buffers, request.buffer, size)
         try:
-            result = decode(encoded, memory)
+            return decode(encoded, memory)  # type: ignore[no-any-return]
         except Exception as error:
             what = request.task
             failure = RuntimeError(f"cannot unpickle what a worker loaded for {what}: {error!r}")
             failure.__cause__ = error
-            return Failure(failure)
-        return result if type(result) is Failure else self._job.rebuild(result)
+            return Result.failed(failure)
 
     def _stop(self, patience: float = _HASTE) -> None:
         self._keep_batches()
@@ -156,7 +182,8 @@ class ProcessExecutor:
         if self._closed:  # Also at the interpreter's very end, when modules are gone.
             return
         self._closed = True
-        # A `take` in another thread cleans up within a tick. One that we interrupted does so later.
+        # A `_take` in another thread stops the workers itself, within a tick. If a signal handler
+        # has called us from within `_take`, that does so once the handler has returned.
         deadline = time.monotonic() + 2 * patience
         while self._taker not in (None, threading.get_ident()) and time.monotonic() < deadline:
             time.sleep(0.01)

@@ -7,6 +7,7 @@ import mmap
 import os
 import pickle
 import tempfile
+import warnings
 import weakref
 from collections import ChainMap
 from multiprocessing import reduction
@@ -16,7 +17,7 @@ from typing import IO, Any, ClassVar
 import cloudpickle
 import numpy
 
-from chainer_ext.core import Array, MemoryFile, seeding
+from chainer_ext.core import Array, Settings, seeding
 
 # cloudpickle copies lambdas and the classes of the main script. When a result refers to such a
 # copy, it is sent as a token and arrives as the original.
@@ -31,7 +32,35 @@ def _global_generator(name: str) -> object:
     return getattr(seeding, name)
 
 
-class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # After `from numpy.random import rand`, a copy would be a generator that nobody seeds.
+        for name in ("NUMPY_GLOBAL", "PYTHON_GLOBAL"):
+            if value is _global_generator(name):
+                return _global_generator, (name,)
+        return super().reducer_override(value)
+
+
+def pickle_settings(settings: Settings) -> bytes:
+    try:
+        _FunctionPickler(stream := io.BytesIO(), 5).dump(settings)
+    except Exception:
+        stream, configs = io.BytesIO(), [dict(filter(_can_send, x.items())) for x in settings[:2]]
+        _FunctionPickler(stream, 5).dump(Settings(configs[0], configs[1], settings.bit_generator))
+    return stream.getvalue()
+
+
+def _can_send(setting: tuple[str, object]) -> bool:
+    try:
+        _FunctionPickler(io.BytesIO(), 5).dump(setting)
+    except Exception as error:
+        message = f"chainer.config.{setting[0]} cannot be sent to worker processes: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return False
+    return True
+
+
+class _JobPickler(_FunctionPickler):
     # With multiprocessing's reducers, a dataset may hold its shared arrays, locks and queues.
     dispatch_table: ClassVar[Any] = ChainMap(
         reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
@@ -43,10 +72,6 @@ class _JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.copied: dict[int, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        # After `from numpy.random import rand`, a copy would be a generator that nobody seeds.
-        for name in ("NUMPY_GLOBAL", "PYTHON_GLOBAL"):
-            if value is _global_generator(name):
-                return _global_generator, (name,)
         if _is_whole_file_map(value):
             order = "F" if value.flags.fnc else "C"
             mode = "r" if value.mode == "r" else "r+"
@@ -100,7 +125,7 @@ def _view(
 
 def _is_large_and_immutable(value: Any) -> bool:
     base = getattr(value, "base", None) if type(value) is numpy.ndarray else None
-    is_frozen = type(base) in (bytes, MemoryFile)
+    is_frozen = isinstance(base, (bytes, mmap.mmap)) and not value.flags.writeable
     return is_frozen and value.nbytes >= 1 << 20 and value.flags.c_contiguous
 
 

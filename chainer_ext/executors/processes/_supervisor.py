@@ -7,30 +7,31 @@ import select
 import time
 from typing import Any
 
-from chainer_ext.executors._protocols import GRACE, PATIENCE, Job
+from chainer_ext.executors._executor import GRACE, PATIENCE
 from chainer_ext.executors.processes import _child
 from chainer_ext.executors.processes._buffers import Mapping
 from chainer_ext.executors.processes._worker import Request, Worker, describe_exit, stop
+from chainer_ext.sources import Loader
 
 
 class Supervisor:
     """Up to ``options.n_workers`` workers, each started when there is a task for it.
 
     Attributes:
-        news: Warnings for the user, which the caller issues.
-        has_orphans: Set when requests have lost their worker, or a place has come free.
+        warnings: Messages for the user, which the caller issues.
+        has_unassigned: Set when requests have lost their worker, or a place has come free.
         starved: Whether a worker has found shared memory full.
         result_bytes: The size of the largest recent result, or 0 before the first.
     """
 
-    def __init__(self, job: Job, options: _child.WorkerOptions) -> None:
-        self._job = job
+    def __init__(self, loader: Loader, options: _child.WorkerOptions) -> None:
+        self._loader = loader
         self._options = options
         self._workers: dict[int, Worker] = {}
         self._poller = select.poll()
         self._failed_starts = 0
-        self.news: list[str] = []
-        self.has_orphans = False
+        self.warnings: list[str] = []
+        self.has_unassigned = False
         self.starved = False
         self.result_bytes = 0
 
@@ -58,7 +59,7 @@ class Supervisor:
         self._workers[worker.channel.socket.fileno()] = worker
         self._poller.register(worker.channel.socket, select.POLLIN)
         try:
-            worker.start(self._job, self._options)
+            worker.start(self._loader, self._options)
         except (ConnectionError, EOFError) as error:  # The fork server runs the main script too.
             raise self._start_error("was lost") from error
         return worker
@@ -140,7 +141,7 @@ class Supervisor:
             if len(suspect.deaths) > 1:
                 return
             ending += f" while loading {suspect.task}"
-        self.news.append(f"worker {worker.number} {ending}; it is being replaced")
+        self.warnings.append(f"worker {worker.number} {ending}; it is being replaced")
 
     def _start_error(self, ending: str) -> RuntimeError:
         method, advice = self._options.start_method, "check worker_init"
@@ -157,7 +158,7 @@ class Supervisor:
         del self._workers[worker.channel.socket.fileno()]
         for request in worker.requests:
             request.worker, request.begun = None, False
-        self.has_orphans = True
+        self.has_unassigned = True
         return worker
 
     def stop(self, patience: float) -> None:

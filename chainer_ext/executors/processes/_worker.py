@@ -12,21 +12,19 @@ from contextlib import closing, suppress
 from multiprocessing.process import BaseProcess
 
 from chainer_ext.core import Task
-from chainer_ext.executors._protocols import Job
 from chainer_ext.executors.processes import _child, _files
 from chainer_ext.executors.processes._buffers import BufferPool
 from chainer_ext.executors.processes._channel import Channel
 from chainer_ext.executors.processes._shipping import JobFile
 from chainer_ext.executors.processes._signals import SignalHold
+from chainer_ext.sources import Loader
 
 
 class Request:
     """A task on its way through a worker."""
 
-    __slots__ = ("begun", "buffer", "deaths", "dropped", "reply", "task", "worker")
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
+    def __init__(self, task: Task, settings: bytes) -> None:
+        self.task, self.settings = task, settings
         self.worker: Worker | None = None
         self.buffer = 0
         #: The encoded result and the bytes that it takes in the buffer.
@@ -60,8 +58,8 @@ class Worker:
         self.channel = Channel(ours, blocking=False)
         self._their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
 
-    def start(self, job: Job, options: _child.WorkerOptions) -> None:
-        job_file, hold = JobFile((job, options.initializer)), SignalHold()
+    def start(self, loader: Loader, options: _child.WorkerOptions) -> None:
+        job_file, hold = JobFile((loader, options.initializer)), SignalHold()
         self._has_initializer = options.initializer is not None
         offsets = _files.offsets() if options.start_method == "fork" else {}
         process = multiprocessing.get_context(options.start_method).Process(  # type: ignore[attr-defined]
@@ -85,7 +83,8 @@ class Worker:
         self.requests.append(request)
         self.tasks_given += 1
         # Only on a second attempt is it worth a message to know that the task was reached.
-        self.channel.send((request.task.encode(), bool(request.deaths), request.buffer, dropped))
+        task, announce = request.task.encode(), bool(request.deaths)
+        self.channel.send((task, request.settings, announce, request.buffer, dropped))
 
     def blocks(self, request: Request, since: float, grace: float) -> bool:
         """Whether `request` has been waiting behind some other task for `grace` seconds."""

@@ -1,0 +1,3 @@
+"""Saves a whole run, and resumes it."""
+
+from chainer_ext.checkpoint._extension import Checkpoint

@@ -1,0 +1,150 @@
+"""The base of datasets whose examples depend on the epoch."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import chainer
+import numpy
+
+from chainer_ext.core import (
+    Scope,
+    Serializer,
+    background,
+    call_user_code,
+    checks,
+    gate,
+    new_lock,
+    seeding,
+    whole_number,
+)
+
+#: One for each ``prepare_epoch`` that is running, so that it runs once and blocks nothing else.
+_preparing: weakref.WeakValueDictionary[object, threading.RLock] = weakref.WeakValueDictionary()
+_preparing_lock = new_lock()
+
+
+class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
+    """A dataset that knows which epoch each example is loaded for.
+
+    Subclasses define ``__len__`` and ``get_example``.
+
+    Args:
+        elapsed_epochs: The epoch to start from.
+        seed: Fixes `rng` and the hooks' randomness. None draws one from ``numpy.random``.
+    """
+
+    _EPOCHS_KEPT = 2  # Prefetching goes back and forth over an epoch's end.
+
+    #: Set by a sharded iterator, under which all ranks draw as rank 0 does.
+    _is_sharded = False
+
+    def __init__(self, elapsed_epochs: int = 0, seed: int | None = None) -> None:
+        self._first_epoch = self._own_epoch = checks.whole("elapsed_epochs", elapsed_epochs, 0)
+        self.seed = seeding.resolve(seed)
+        self._prepared: dict[tuple[int, int, int], Any] = {}
+        #: Grows with each change that a worker's copy of this dataset would miss.
+        self._revision = 0
+
+    @property
+    def elapsed_epochs(self) -> int:
+        """While one of our iterators loads an example, its epoch; else the dataset's own count."""
+        epochs = gate.current_epoch()
+        return self._own_epoch if epochs is None else self._first_epoch + epochs
+
+    @elapsed_epochs.setter
+    def elapsed_epochs(self, value: int) -> None:
+        self._own_epoch = checks.whole("elapsed_epochs", value, 0)
+
+    def rng(self, index: int) -> numpy.random.Generator:
+        """A new generator fixed by the seed, the epoch, `index` and the MPI rank."""
+        index = checks.position(index, len(self)) if index < 0 else index
+        bits = seeding.bits("example", self.seed, self._rank, self.elapsed_epochs, index)
+        return numpy.random.Generator(bits)
+
+    def prepare_epoch(self, epoch: int) -> Any:
+        """Override to compute costly state for an epoch, which `epoch_state` then gives.
+
+        Each process calls it once an epoch, with ``numpy.random`` and ``random`` seeded alike.
+        """
+        return None
+
+    @property
+    def epoch_state(self) -> Any:
+        """What `prepare_epoch` returned for the epoch of the example being loaded."""
+        key = self._rank, self.seed, self.elapsed_epochs
+        with suppress(KeyError):
+            return self._prepared[key]
+        background.wait()
+        with _preparing_lock:
+            lock = _preparing.setdefault((id(self), key), new_lock())
+        with lock:
+            with suppress(KeyError):
+                return self._prepared[key]
+            for old in list(self._prepared)[::-1][self._EPOCHS_KEPT - 1 :]:
+                self._prepared.pop(old, None)
+            state = self._prepared[key] = self._prepare(key[2])
+            return state
+
+    def _prepare(self, epoch: int) -> Any:
+        return call_user_code(_scope("prepare", (self.seed, epoch)), self.prepare_epoch, epoch)
+
+    def on_epoch_end(self) -> None:
+        """Counts an epoch. Our iterators call it in the trainer's process.
+
+        An override may change the dataset. Workers are then restarted after every call, and load
+        nothing across an epoch's end; `prepare_epoch` has neither cost.
+        """
+        self._own_epoch += 1
+        self._revision += self._changes_each_epoch
+
+    def reset(self) -> None:
+        """Sets the epoch to 0."""
+        self._first_epoch = self._own_epoch = 0
+        self._prepared = {}
+        self._revision += 1
+
+    def serialize(self, serializer: Serializer) -> None:
+        self._own_epoch = whole_number(serializer, "elapsed_epochs", self._own_epoch)
+        self._first_epoch = whole_number(serializer, "first_epoch", self._first_epoch)
+        self.seed = whole_number(serializer, "seed", numpy.uint64(self.seed))  # type: ignore[arg-type]
+
+    def __getitem__(self, index: Any) -> Any:
+        if self.elapsed_epochs > self._own_epoch and self._changes_each_epoch:
+            warnings.warn(
+                f"{type(self).__name__}.on_epoch_end() has not run for this epoch, because the "
+                "iterator cannot find the dataset inside its wrapper. Keep it in an attribute of "
+                "the wrapper, or use prepare_epoch()",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return super().__getitem__(index)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_prepared": {}}
+
+    @property
+    def _rank(self) -> int:
+        return 0 if self._is_sharded else gate.current_rank()
+
+    @property
+    def _changes_each_epoch(self) -> bool:
+        return type(self).on_epoch_end is not EpochDataset.on_epoch_end
+
+    def _catch_up(self, epochs: int) -> None:
+        """Ends epochs until `epochs` have passed, so that two callers count none twice."""
+        if not self._changes_each_epoch:
+            self._own_epoch = max(self._own_epoch, self._first_epoch + epochs)
+        for epoch in range(self._own_epoch, self._first_epoch + epochs):
+            background.wait()
+            call_user_code(_scope("epoch end", (self.seed, epoch)), self.on_epoch_end)
+            self._own_epoch = epoch + 1  # Also if an override does not call super().
+            self._revision += self._changes_each_epoch
+
+
+def _scope(purpose: str, key: tuple[int, int]) -> Scope:
+    return Scope(purpose, key, gate.current_epoch(), gate.current_rank())
