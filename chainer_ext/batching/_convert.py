@@ -34,7 +34,7 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
 
 def concat_rows(rows: list[Example], padding: Example) -> Example:
     stacked = rows.take_columns() if isinstance(rows, Batch) else None
-    if stacked is None and type(rows) is list and rows:
+    if stacked is None and isinstance(rows, list) and rows:
         layout = Layout.of(rows[0])
         found = [_stack(values) for values in layout.columns(rows) or ()]
         if found and not any(column is None for column in found):

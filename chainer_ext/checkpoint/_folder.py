@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
 from chainer_ext.checkpoint import _format
 from chainer_ext.checkpoint._format import CheckpointData, CheckpointName
-from chainer_ext.core import Communicator
+from chainer_ext.core import Communicator, checks
 from chainer_ext.training import gather
 
 
@@ -36,7 +35,7 @@ class CheckpointFolder:
                 return name, data
             problem = "is damaged or missing" if data is None else "lacks the file of another rank"
             message = f"the checkpoint {self.path / str(name)} {problem}, and is passed over"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            checks.warn(message)
         # A run that was killed while its ranks wrote their first checkpoint has nothing to lose.
         if len(moments) > 1 or (moments and len(names) >= moments[0][1]):
             raise ValueError(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import warnings
 import zlib
 from contextlib import suppress
 from typing import Any
@@ -15,7 +14,7 @@ from chainer.training import triggers
 
 from chainer_ext.checkpoint._format import CheckpointData
 from chainer_ext.checkpoint._settings import optimizers_of, rules_of
-from chainer_ext.core import Serializer, objects
+from chainer_ext.core import Serializer, checks, objects
 from chainer_ext.training import Trainer, iterators_of, scalar
 
 _EXTRAS = "chainer_ext"
@@ -49,7 +48,7 @@ def _serialize_extras(trainer: Trainer, serializer: Serializer) -> None:
             try:
                 iterator.serialize(serializer[path])
             except ValueError as error:  # Other data to evaluate on is no reason to stop.
-                warnings.warn(f"{name} starts afresh: {error}", RuntimeWarning, stacklevel=1)
+                checks.warn(f"{name} starts afresh: {error}")
 
 
 def _has(serializer: Any, path: str) -> bool:

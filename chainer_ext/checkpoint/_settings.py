@@ -5,13 +5,13 @@ Only those that the run has changed are restored, so an edit to the script is no
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, Optional
 
 import chainer
 import numpy
 
+from chainer_ext.core import checks
 from chainer_ext.training import Trainer, iterators_of, unwrap
 
 #: A number as JSON holds it, after the name of its NumPy dtype, if any. That decides promotion.
@@ -90,4 +90,4 @@ def restore(trainer: Trainer, values: dict[str, Value]) -> None:
             setattr(owners[path], name, numpy.dtype(dtype).type(value) if dtype else value)
     for path in sorted(missing):
         message = f"the checkpoint has values for {path}, but the script has not set that up"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        checks.warn(message)

@@ -6,11 +6,12 @@ import os
 import signal
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
 from typing import Any
+
+from chainer_ext.core import checks
 
 
 class SignalCatcher:
@@ -28,7 +29,7 @@ class SignalCatcher:
             self._handlers = {n: signal.signal(n, self._catch) for n in self._signals}
         elif self._signals:
             message = "Checkpoint cannot catch signals outside the main thread: pass signals=()"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            checks.warn(message)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         # A forked child has nothing to save, and a second Ctrl-C does not want to wait.

@@ -33,7 +33,7 @@ class ChainerFinder:
 
         from . import _loader
 
-        spec = self._ask_others(name, path) if _loader.has_repairs(name) else None
+        spec = self._ask_others(name, path) if name in _loader.REPAIRS else None
         return spec and _loader.repairing(spec)
 
     def _bundle(self) -> "list[str]":

@@ -26,10 +26,6 @@ class RepairingLoader(SourceFileLoader):
             super().exec_module(module)
 
 
-def has_repairs(name: str) -> bool:
-    return name in REPAIRS
-
-
 def repairing(spec: ModuleSpec) -> ModuleSpec:
     if isinstance(spec.loader, SourceFileLoader):
         spec.loader = RepairingLoader(spec.name, spec.loader.path)

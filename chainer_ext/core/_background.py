@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import os
 import time
-import warnings
 
+from chainer_ext.core import _checks
 from chainer_ext.core._gate import in_loader_thread
 
 _PATIENCE = 30.0  # Seconds for each batch.
@@ -28,10 +28,8 @@ def wait() -> None:
             time.sleep(0.001)
         if batch in loading:
             loading.difference_update(batches)  # Or stuck threads would delay every later sampler.
-            warnings.warn(
+            _checks.warn(
                 f"a MultithreadIterator is still loading after {_PATIENCE} s, so a sampler or an "
                 "epoch hook runs beside its threads. If both draw from the global generators, the "
-                "seed does not fix the result: use current_rng() in either",
-                RuntimeWarning,
-                stacklevel=1,
+                "seed does not fix the result: use current_rng() in either"
             )

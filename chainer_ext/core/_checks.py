@@ -6,6 +6,8 @@ import math
 import numbers
 import operator
 import reprlib
+import sys
+import warnings
 from collections.abc import Sequence
 from typing import Any, SupportsIndex
 
@@ -98,3 +100,11 @@ def list_indices(indices: Indices) -> str:
 def add_note(error: BaseException, note: str) -> None:
     """As the method of that name, which Python has from 3.11 on."""
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
+def warn(message: str) -> None:
+    """Gives a ``RuntimeWarning`` that points at the line which has called this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("chainer_ext."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)

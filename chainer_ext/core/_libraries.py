@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 _MODULES = ("torch", "cv2", "cupy.random._generator")
-_NONE = [None] * len(_MODULES)
 
 
 def imported() -> list[Any]:
@@ -14,9 +13,7 @@ def imported() -> list[Any]:
 
 
 def seed(key: bytes) -> None:
-    if (modules := imported()) == _NONE:
-        return
-    (torch, cv2, cupy), number = modules, int.from_bytes(key, "little")
+    (torch, cv2, cupy), number = imported(), int.from_bytes(key, "little")
     if hasattr(torch, "default_generator"):  # Not so while it is being imported.
         torch.default_generator.manual_seed(number)
     if hasattr(cv2, "setRNGSeed"):
@@ -25,17 +22,14 @@ def seed(key: bytes) -> None:
         cupy._random_states = _SeededOnUse(cupy.RandomState, number)
 
 
-def save() -> tuple[object, object] | None:
+def save() -> tuple[object, object]:
     """OpenCV's generator cannot be read."""
-    if (modules := imported()) == _NONE:
-        return None
-    torch, _, cupy = modules
+    torch, _, cupy = imported()
     state = torch.default_generator.get_state() if hasattr(torch, "default_generator") else None
     return state, getattr(cupy, "_random_states", None)
 
 
-def restore(saved: tuple[object, object] | None) -> None:
-    torch_state, cupy_states = saved or (None, None)
+def restore(torch_state: object, cupy_states: object) -> None:
     if torch_state is not None:
         sys.modules["torch"].default_generator.set_state(torch_state)
     if cupy_states is not None:

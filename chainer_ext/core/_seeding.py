@@ -105,7 +105,7 @@ class BorrowedGenerators:
             NUMPY_GLOBAL.set_state(self._numpy or spare)
             self._memory.raw = self._words
         random.setstate(self._python)
-        _libraries.restore(self._others)
+        _libraries.restore(*self._others)
 
 
 _ANY_KEY = (1,) * 624

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 import weakref
 from contextlib import suppress
 from typing import Any
@@ -115,12 +114,10 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     def __getitem__(self, index: Any) -> Any:
         if self.elapsed_epochs > self._own_epoch and self._changes_each_epoch:
-            warnings.warn(
+            checks.warn(
                 f"{type(self).__name__}.on_epoch_end() has not run for this epoch, because the "
                 "iterator cannot find the dataset inside its wrapper. Keep it in an attribute of "
-                "the wrapper, or use prepare_epoch()",
-                RuntimeWarning,
-                stacklevel=2,
+                "the wrapper, or use prepare_epoch()"
             )
         return super().__getitem__(index)
 

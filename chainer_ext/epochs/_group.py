@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-
-from chainer_ext.core import Scope, Serializer, call_user_code, is_loading, objects
+from chainer_ext.core import Scope, Serializer, call_user_code, checks, is_loading, objects
 from chainer_ext.epochs._dataset import EpochDataset
 
 
@@ -51,12 +49,10 @@ class EpochGroup:
     def warn_if_ahead(self, epochs: int) -> None:
         for member in self.members:
             if member._changes_each_epoch and member._own_epoch > member._first_epoch + epochs:
-                warnings.warn(
+                checks.warn(
                     f"{type(member).__name__}.on_epoch_end() has run ahead of this iterator, so "
                     "examples see the state of a later epoch. Leave calling it to the iterator, "
-                    "and name an Evaluator's iterator over the same dataset in an EpochCounter",
-                    RuntimeWarning,
-                    stacklevel=1,
+                    "and name an Evaluator's iterator over the same dataset in an EpochCounter"
                 )
 
     def serialize(self, serializer: Serializer) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePath
@@ -12,8 +11,6 @@ from pathlib import PurePath
 
 def usable_cpus() -> int:
     """The CPUs of the affinity mask, or fewer if a container has a quota."""
-    if sys.platform != "linux":
-        return os.cpu_count() or 1
     return min([len(os.sched_getaffinity(0)), *_quotas()])
 
 

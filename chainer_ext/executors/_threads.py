@@ -50,14 +50,15 @@ class _Request:
     def answer(self) -> None:
         """Reads what is left to claim. The thread that ends the last call makes the result."""
         self._settings.apply_to_thread()
+        sink = self.sink
         try:
             try:
                 if not self.dropped:
-                    self._source.read(self.task, self.sink)
+                    self._source.read(self.task, sink)
             finally:
                 is_last = self._calls_left.pop() == 0
             if is_last and not self.dropped:
-                self.result = self._loader.finish(self.task, self.sink)
+                self.result = self._loader.finish(self.task, sink.contents(), sink.bad_examples)
         except BaseException as error:
             self.result = Result.failed(error)
         if is_last:

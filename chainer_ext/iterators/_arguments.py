@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-from typing import NamedTuple, Union
+import inspect
+from collections.abc import Callable
+from typing import Any, Union
 
-from chainer_ext.core import Communicator, Dataset, checks, seeding
+from chainer_ext.core import Communicator, Dataset, T, checks, seeding
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.ordering import (
     BatchSampler,
@@ -16,30 +17,35 @@ from chainer_ext.ordering import (
 )
 
 
-class OrderArguments(NamedTuple):
-    batch_size: int | None
-    repeat: bool
-    shuffle: bool | None
-    order_sampler: OrderSampler | None
-    batch_sampler: BatchSampler | None
-    last_batch: str
+def with_shared_keywords(constructor: Callable[..., None]) -> Callable[[T], T]:
+    """Shows the keywords of `constructor` in the signature of one that takes ``**options``."""
 
-    def planner(self) -> Planner:
-        last_batch = checks.one_of("last_batch", self.last_batch, ("wrap", "short", "drop"))
-        if self.batch_sampler is not None:
-            defaults = {"batch_size": None, "order_sampler": None, "last_batch": "wrap"}
-            for name in defaults:
-                if getattr(self, name) != defaults[name]:
-                    raise conflict(name)
-            return Planner(batch_ordering_for(self.batch_sampler), 0, self.repeat, last_batch, {})
-        if self.shuffle and self.order_sampler is not None:
-            raise ValueError(
-                f"shuffle={self.shuffle!r} conflicts with an order_sampler: pass shuffle=None to "
-                "use the sampler now, or shuffle=False to use it once shuffling starts"
-            )
-        ordering = ordering_for(checks.callable_or_none("order_sampler", self.order_sampler))
-        batch_size = checks.whole("batch_size", self.batch_size)
-        return Planner(ordering, batch_size, self.repeat, last_batch, {})
+    def decorate(function: Any) -> Any:
+        own, shared = inspect.signature(function), inspect.signature(constructor)
+        parameters = [*own.parameters.values()][:-1]
+        parameters += [x for x in shared.parameters.values() if x.name not in own.parameters]
+        function.__signature__ = own.replace(parameters=parameters)
+        return function
+
+    return decorate
+
+
+def make_planner(
+    batch_size: int | None,
+    repeat: bool,
+    order_sampler: OrderSampler | None,
+    batch_sampler: BatchSampler | None,
+    last_batch: str,
+) -> Planner:
+    checks.one_of("last_batch", last_batch, ("wrap", "short", "drop"))
+    if batch_sampler is None:
+        ordering = ordering_for(checks.callable_or_none("order_sampler", order_sampler))
+        return Planner(ordering, checks.whole("batch_size", batch_size), repeat, last_batch, {})
+    if batch_size is not None or order_sampler is not None:
+        raise conflict("order_sampler" if batch_size is None else "batch_size")
+    if last_batch != "wrap":
+        raise conflict("last_batch")
+    return Planner(batch_ordering_for(batch_sampler), 0, repeat, last_batch, {})
 
 
 def conflict(name: str) -> ValueError:
@@ -67,10 +73,8 @@ def join_ranks(shard: Shard | None, seed: int | None, dataset: Dataset) -> tuple
     own = seeding.resolve(seed), mine
     seed, firsts = shard.bcast_obj(None if shard.rank else own)
     if mine != firsts:  # An error on some ranks only would leave the others waiting.
-        warnings.warn(
+        checks.warn(
             f"under shard every rank needs the same dataset, but its length and seeds are {mine} "
-            f"on rank {shard.rank} and {firsts} on rank 0",
-            RuntimeWarning,
-            stacklevel=4,
+            f"on rank {shard.rank} and {firsts} on rank 0"
         )
     return shard.rank, shard.size, seed

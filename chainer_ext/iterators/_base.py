@@ -29,10 +29,10 @@ from chainer_ext.core import (
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.executors import PATIENCE, Executor
 from chainer_ext.iterators import _resuming, _snapshot
-from chainer_ext.iterators._arguments import OrderArguments, Shard, conflict, join_ranks
+from chainer_ext.iterators._arguments import Shard, conflict, join_ranks, make_planner
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Pipeline
-from chainer_ext.ordering import Cursor, OrderSampler, Step, ordering_for
+from chainer_ext.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
 from chainer_ext.sources import Loader, LoadOptions, warn_of_held_generator
 
 
@@ -60,21 +60,31 @@ class ToggleableShuffling:
     _pipeline: Pipeline | None = None
     _finalized = False
 
-    def _set_up(
+    def __init__(
         self,
         dataset: Dataset,
-        order: OrderArguments,
-        seed: int | None,
-        converter: Converter | None,
-        shard: Shard | None,
-        on_error: str,
-        max_errors: int,
-        on_resize: str,
+        batch_size: int | None = None,
+        repeat: bool = True,
+        shuffle: bool | None = None,
+        order_sampler: OrderSampler | None = None,
+        *,
+        seed: int | None = None,
+        last_batch: str = "wrap",
+        converter: Converter | None = None,
+        batch_sampler: BatchSampler | None = None,
+        shard: Shard | None = None,
+        on_error: str = "raise",
+        max_errors: int = 100,
+        on_resize: str = "raise",
     ) -> None:
         self._cursor_lock = new_lock()
-        self._shuffle, self._repeat = order.shuffle, order.repeat
-        self._sampler = order.order_sampler
-        planner = order.planner()
+        self._shuffle, self._repeat, self._sampler = shuffle, repeat, order_sampler
+        planner = make_planner(batch_size, repeat, order_sampler, batch_sampler, last_batch)
+        if shuffle and order_sampler is not None:
+            raise ValueError(
+                f"shuffle={shuffle!r} conflicts with an order_sampler: pass shuffle=None to "
+                "use the sampler now, or shuffle=False to use it once shuffling starts"
+            )
         self._on_resize = checks.one_of("on_resize", on_resize, ("raise", "restart_epoch"))
         on_error = checks.one_of("on_error", on_error, ("raise", "skip", "replace"))
         self._errors = ErrorLog(on_error, checks.whole("max_errors", max_errors, 0), set())
@@ -93,7 +103,7 @@ class ToggleableShuffling:
         rank, n_ranks, seed = join_ranks(shard, seed, dataset)
         self.shard = (rank, n_ranks) if self._is_sharded else None
         self._planner = planner._replace(rank=rank, n_ranks=n_ranks)
-        self._start(EpochKey(seed), order.shuffle is None or bool(order.shuffle), False)
+        self._start(EpochKey(seed), shuffle is None or bool(shuffle), False)
         self._planner.check(self._state)
         self.examples_served = 0
         self.seconds_waited = 0.0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,7 +33,7 @@ class ErrorLog(NamedTuple):
             if index not in self.failed and len(self.failed) < self.max_errors:
                 verb = "skipped" if self.on_error == "skip" else "replaced"
                 message = f"example {index} is {verb}: {type(error).__name__}: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                checks.warn(message)
                 self.failed.add(index)
 
 

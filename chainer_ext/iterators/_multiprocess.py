@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable
+from typing import Any
 
 import chainer
 
 from chainer_ext.batching import is_gpu_array
-from chainer_ext.core import Converter, Dataset, checks, objects
+from chainer_ext.core import Dataset, checks, objects
 from chainer_ext.epochs import is_indexable
 from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, usable_cpus
-from chainer_ext.iterators._arguments import OrderArguments, Shard
+from chainer_ext.iterators._arguments import with_shared_keywords
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import BatchSampler, OrderSampler
+from chainer_ext.ordering import OrderSampler
 
 
 class ToggleableShufflingMultiprocessIterator(
@@ -34,6 +35,7 @@ class ToggleableShufflingMultiprocessIterator(
         worker_init: Called in each new worker with its number, from 0 to ``n_processes - 1``.
     """
 
+    @with_shared_keywords(ToggleableShuffling.__init__)
     def __init__(
         self,
         dataset: Dataset,
@@ -47,16 +49,9 @@ class ToggleableShufflingMultiprocessIterator(
         dataset_timeout: float | None = 30.0,
         maxtasksperchild: int | None = None,
         *,
-        seed: int | None = None,
-        last_batch: str = "wrap",
-        converter: Converter | None = None,
-        batch_sampler: BatchSampler | None = None,
-        shard: Shard | None = None,
-        on_error: str = "raise",
-        max_errors: int = 100,
-        on_resize: str = "raise",
         start_method: str | None = None,
         worker_init: Callable[[int], object] | None = None,
+        **options: Any,
     ) -> None:
         self.shuffle = shuffle
         self.n_processes = checks.whole(
@@ -72,10 +67,7 @@ class ToggleableShufflingMultiprocessIterator(
             checks.one_of("start_method", start_method, multiprocessing.get_all_start_methods())
         self._start_method = start_method
         self._worker_init = checks.callable_or_none("worker_init", worker_init)
-        order = OrderArguments(
-            batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch
-        )
-        self._set_up(dataset, order, seed, converter, shard, on_error, max_errors, on_resize)
+        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler, **options)
 
     def _check_dataset(self, dataset: Dataset) -> None:
         super()._check_dataset(dataset)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import chainer
 
-from chainer_ext.core import Converter, Dataset, Serializer, checks, is_loading
+from chainer_ext.core import Dataset, Serializer, checks, is_loading
 from chainer_ext.executors import Executor, ThreadExecutor, usable_cpus
-from chainer_ext.iterators._arguments import OrderArguments, Shard
+from chainer_ext.iterators._arguments import with_shared_keywords
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import BatchSampler, OrderSampler
+from chainer_ext.ordering import OrderSampler
 
 
 class ToggleableShufflingMultithreadIterator(
@@ -29,6 +31,7 @@ class ToggleableShufflingMultithreadIterator(
 
     TimeoutWarning = chainer.iterators.MultiprocessIterator.TimeoutWarning
 
+    @with_shared_keywords(ToggleableShuffling.__init__)
     def __init__(
         self,
         dataset: Dataset,
@@ -38,16 +41,9 @@ class ToggleableShufflingMultithreadIterator(
         n_threads: int | None = 1,
         order_sampler: OrderSampler | None = None,
         *,
-        seed: int | None = None,
-        last_batch: str = "wrap",
-        converter: Converter | None = None,
-        batch_sampler: BatchSampler | None = None,
-        shard: Shard | None = None,
-        on_error: str = "raise",
-        max_errors: int = 100,
-        on_resize: str = "raise",
         n_prefetch: int = 1,
         dataset_timeout: float | None = 30.0,
+        **options: Any,
     ) -> None:
         self.n_threads = (
             usable_cpus()
@@ -56,10 +52,7 @@ class ToggleableShufflingMultithreadIterator(
         )
         self.n_prefetch = checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH)
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
-        order = OrderArguments(
-            batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch
-        )
-        self._set_up(dataset, order, seed, converter, shard, on_error, max_errors, on_resize)
+        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler, **options)
 
     def _make_executor(self) -> Executor:
         return ThreadExecutor(self._loader, self.n_threads, self.n_prefetch)

@@ -12,7 +12,7 @@ from chainer_ext.epochs import EpochGroup
 from chainer_ext.executors import Executor
 from chainer_ext.iterators._error_log import ErrorLog, give_up, served_indices
 from chainer_ext.ordering import Cursor, Planner, most_spares, with_spares
-from chainer_ext.sources import Result, Sink
+from chainer_ext.sources import Result
 
 _SPARES = 4  # Sent with each example at first. A task that needs more is run again.
 
@@ -95,16 +95,12 @@ class Pipeline:
     def _join(self, parts: list[Result], spans: list[Span]) -> Result:
         if len(parts) < 2:
             return parts[0] if parts else Result.failed(StopIteration())
-        sink = Sink(self._loader.guard)
-        sink.bad_examples += [bad for part in parts for bad in part.bad_examples]
+        bad = [example for part in parts for example in part.bad_examples]
         for part in parts:
             if part.failure:
-                return Result([], sink.bad_examples, part.failure)
-        sink.add_stored([example for part in parts for example in part.batch])
-        try:
-            return self._loader.finish(Task(spans, self._convert), sink)
-        except Exception as error:
-            return Result.failed(error)._replace(bad_examples=sink.bad_examples)
+                return Result([], bad, part.failure)
+        rows = [example for part in parts for example in part.batch]
+        return self._loader.finish(Task(spans, self._convert), rows, bad)
 
     def _load(self, task: Task, guesses: Iterator[Task]) -> Result:
         """Under ``on_error="replace"``, the spans of `task` get the spares that were tried."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import chainer
 import numpy
 from chainer.serializers import npz
 
-from chainer_ext.core import Serializer, T
+from chainer_ext.core import Serializer, T, checks
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.iterators._snapshot import Snapshot, damaged
 from chainer_ext.ordering import Cursor, Planner
@@ -71,7 +70,7 @@ def fit(saved: Snapshot, planner: Planner, size: int, on_resize: str) -> tuple[C
         )
         if on_resize == "raise":
             raise ValueError(f'{sizes}. With on_resize="restart_epoch", the epoch starts afresh')
-        warnings.warn(f"{sizes}: epoch {cursor.epoch} starts afresh", RuntimeWarning, stacklevel=1)
+        checks.warn(f"{sizes}: epoch {cursor.epoch} starts afresh")
         cursor = planner.start(cursor._replace(key=cursor.restarted_key), size)
         return cursor, min(previous, float(cursor.epoch))
     if not planner.batch_size and plan.cuts is None:

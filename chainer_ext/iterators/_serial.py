@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import chainer
 
-from chainer_ext.core import Converter, Dataset
-from chainer_ext.iterators._arguments import OrderArguments, Shard
 from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import BatchSampler, OrderSampler
 
 
 class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.SerialIterator):  # type: ignore[misc]
@@ -35,25 +32,3 @@ class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.S
         on_resize: ``"restart_epoch"`` loads a snapshot of a dataset of another size, and starts
             the current epoch afresh.
     """
-
-    def __init__(
-        self,
-        dataset: Dataset,
-        batch_size: int | None = None,
-        repeat: bool = True,
-        shuffle: bool | None = None,
-        order_sampler: OrderSampler | None = None,
-        *,
-        seed: int | None = None,
-        last_batch: str = "wrap",
-        converter: Converter | None = None,
-        batch_sampler: BatchSampler | None = None,
-        shard: Shard | None = None,
-        on_error: str = "raise",
-        max_errors: int = 100,
-        on_resize: str = "raise",
-    ) -> None:
-        order = OrderArguments(
-            batch_size, repeat, shuffle, order_sampler, batch_sampler, last_batch
-        )
-        self._set_up(dataset, order, seed, converter, shard, on_error, max_errors, on_resize)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 
 import numpy
 from numpy.typing import ArrayLike
@@ -50,11 +49,9 @@ class LengthBatchSampler(SizedSampler):
         self.longest_first = longest_first
         self._limits()
         if max_tokens is not None and (count := numpy.count_nonzero(self._longest() > max_tokens)):
-            warnings.warn(
+            checks.warn(
                 f"{count} examples are longer than max_tokens={max_tokens}, and each gets a batch "
-                "of its own",
-                RuntimeWarning,
-                stacklevel=2,
+                "of its own"
             )
 
     def _limits(self) -> tuple[float, int]:

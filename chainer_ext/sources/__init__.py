@@ -3,8 +3,7 @@
 from chainer_ext.sources._columns import SELECTORS
 from chainer_ext.sources._held_generators import warn_of_held_generator
 from chainer_ext.sources._loader import Loader, LoadOptions
-from chainer_ext.sources._result import BadExample, Failure, Result
 from chainer_ext.sources._selection import Copies, Selection
-from chainer_ext.sources._sink import Claims, Sink
+from chainer_ext.sources._sink import BadExample, Claims, Failure, Result, Sink
 from chainer_ext.sources._sources import Source
 from chainer_ext.sources._tables import as_column, is_table, take_rows

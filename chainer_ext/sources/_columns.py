@@ -26,6 +26,16 @@ def select(dataset: Dataset, rows: Indices) -> Selection | None:
     return None if selector is None else selector(dataset, rows)
 
 
+def plain_arrays(dataset: Any) -> tuple[Array, ...]:
+    """The columns of a ``TupleDataset``, if ``take`` reads each at its best. Else empty."""
+    parts = dataset._datasets if type(dataset) is datasets.TupleDataset else ()
+    are_plain = all(
+        type(x) is numpy.ndarray and is_plain(x.dtype) and x.flags.c_contiguous and x.flags.aligned
+        for x in parts
+    )
+    return parts if are_plain and type(parts) is tuple else ()
+
+
 def _array(array: Array, rows: Indices) -> Selection | None:
     return Selection(_BARE, [Views(array, rows)]) if is_plain(array.dtype) else None
 
@@ -68,8 +78,8 @@ def _concatenated(whole: Any, rows: Indices) -> Selection | None:
             found.append(selection)
     if cuts[-1] - cuts[0] < len(rows) or len({(s.layout, len(s.columns)) for s in found}) != 1:
         return None
-    places, columns = order.argsort(), zip(*[selection.columns for selection in found])
-    return Selection(found[0].layout, [Joined(parts, places) for parts in columns])
+    columns = zip(*[selection.columns for selection in found])
+    return Selection(found[0].layout, [Joined(parts, order) for parts in columns])
 
 
 def _look_up(order: Any, rows: Indices) -> Indices | None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import random
-import warnings
 
 import numpy
 
-from chainer_ext.core import objects, seeding
+from chainer_ext.core import checks, objects, seeding
 
 #: Modules whose objects hold a generator only to draw names for files and the like.
 _PLUMBING = ("multiprocessing", "tempfile", "threading", "logging", "concurrent")
@@ -17,12 +16,10 @@ _GENERATORS = (numpy.random.RandomState, numpy.random.Generator, random.Random)
 def warn_of_held_generator(**roots: object) -> None:
     for name, root in roots.items():
         for found in objects.find(root, _is_generator, _may_hold):
-            return warnings.warn(
+            return checks.warn(
                 f"{name}{found.path} is a random generator that the iterator cannot seed, so its "
                 "draws repeat in each worker and after a resume: draw from "
-                "chainer_ext.current_rng() instead",
-                RuntimeWarning,
-                stacklevel=5,
+                "chainer_ext.current_rng() instead"
             )
 
 

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chainer
 
 from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows, join_columns
 from chainer_ext.core import Converter, Dataset, Example, Task, call_user_code
-from chainer_ext.sources._columns import select
+from chainer_ext.sources._columns import plain_arrays, select
 from chainer_ext.sources._refills import RefillGuard
-from chainer_ext.sources._result import Result
-from chainer_ext.sources._sink import Sink
+from chainer_ext.sources._sink import BadExample, Failure, Result, Sink
 from chainer_ext.sources._sources import (
     DirectSource,
     Source,
@@ -51,6 +50,7 @@ class Loader:
             keywords, function = function.keywords, function.func
         is_concat = function is concat_examples or function is chainer.dataset.concat_examples
         self.stacks = is_concat and set(keywords) <= {"padding"}
+        self._arrays = plain_arrays(dataset) if self.stacks else ()
         self._padding = keywords.get("padding")
         self._arguments = (None,) if _takes_device(options.converter) else ()
 
@@ -73,21 +73,23 @@ class Loader:
         return self._source
 
     def load(self, task: Task, sink: Sink) -> Result:
+        if self._arrays and task.convert and vars(self.dataset)["_datasets"] is self._arrays:
+            # The commonest case. Its gather is so quick that the steps below would add a tenth.
+            rows = task.indices
+            return Result(ConvertedBatch(tuple([x.take(rows, 0) for x in self._arrays]), len(rows)))
         try:
             self.choose(task).read(task, sink)
-            return self.finish(task, sink)
         except Exception as error:
             return Result.failed(error)
+        return self.finish(task, sink.contents(), sink.bad_examples)
 
-    def finish(self, task: Task, sink: Sink) -> Result:
+    def finish(self, task: Task, rows: Columns | list[Example], bad: list[BadExample]) -> Result:
         """Converts what has been read, if the task asks for that and anything is left."""
-        rows = sink.contents()
-        if not (task.convert and rows):
-            return Result(rows, sink.bad_examples)  # type: ignore[arg-type]
         try:
-            return Result(self._convert(rows, task), sink.bad_examples)
+            batch: Any = self._convert(rows, task) if task.convert and rows else rows
         except Exception as error:
-            raise with_note(error, f"while converting {task}")  # noqa: B904
+            return Result([], bad, Failure(with_note(error, f"while converting {task}")))
+        return Result(batch, bad)
 
     def _convert(self, rows: Columns | list[Example], task: Task) -> ConvertedBatch:
         if isinstance(rows, Columns) and self.stacks:

@@ -10,13 +10,12 @@ from __future__ import annotations
 import copy
 import dataclasses
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy
 
-from chainer_ext.core import Array, Example, Scope, gate, nests, objects
+from chainer_ext.core import Array, Example, Scope, checks, gate, nests, objects
 
 _TABLE = 64 << 20  # Bytes from which an array in an object is taken for shared data.
 
@@ -59,11 +58,9 @@ class RefillGuard(threading.local):
         if gate.in_loader_thread.get() and any(
             self._refillers.setdefault(address, me) != me for address in addresses
         ):
-            warnings.warn(
+            checks.warn(
                 "several threads refill one buffer of the dataset, so examples can be wrong: "
-                "return a new array each time, or use n_threads=1 or worker processes",
-                RuntimeWarning,
-                stacklevel=1,
+                "return a new array each time, or use n_threads=1 or worker processes"
             )
 
 

@@ -11,11 +11,11 @@ from chainer_ext.batching import Batch, Column, Columns, Ragged, check_bounds, g
 from chainer_ext.core import Array, Example, Indices, Layout
 
 
-class Views(NamedTuple):
+class Views:
     """Rows of an array, which the dataset gives as views."""
 
-    array: Array
-    indices: Indices
+    def __init__(self, array: Array, indices: Indices) -> None:
+        self.array, self.indices = array, indices
 
     def stack(self) -> Column:
         return gather(self.array, self.indices)  # type: ignore[no-any-return]
@@ -38,7 +38,7 @@ class Copies(NamedTuple):
 
 
 class Joined(NamedTuple):
-    """Rows of several datasets. With the parts end to end, row i is the ``places[i]``-th."""
+    """Rows of several datasets. With the parts end to end, the i-th goes to row ``places[i]``."""
 
     parts: Sequence[ColumnSelection]
     places: Indices
@@ -46,9 +46,13 @@ class Joined(NamedTuple):
     def stack(self) -> Column:
         parts = [part.stack() for part in self.parts]
         arrays = [part for part in parts if isinstance(part, numpy.ndarray)]
-        if len(arrays) == len(parts) and len({(x.dtype, x.shape[1:]) for x in arrays}) == 1:
-            return numpy.concatenate(arrays).take(self.places, 0)
-        return self._interleave([x.compact() if isinstance(x, Ragged) else x for x in parts])
+        if len(arrays) < len(parts) or len({(x.dtype, x.shape[1:]) for x in arrays}) > 1:
+            return self._interleave([x.compact() if isinstance(x, Ragged) else x for x in parts])
+        column, start = numpy.empty((len(self.places), *arrays[0].shape[1:]), arrays[0].dtype), 0
+        for array in arrays:
+            column[self.places[start : start + len(array)]] = array
+            start += len(array)
+        return column
 
     def views(self) -> list[Example] | None:
         views = [part.views() for part in self.parts]
@@ -58,7 +62,7 @@ class Joined(NamedTuple):
 
     def _interleave(self, parts: Sequence[Column]) -> list[Example]:
         values = [value for part in parts for value in part]
-        return [values[place] for place in self.places.tolist()]
+        return [values[place] for place in self.places.argsort().tolist()]
 
 
 ColumnSelection = Union[Views, Copies, Joined]

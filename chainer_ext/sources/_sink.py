@@ -1,19 +1,45 @@
-"""Where a source puts what it reads."""
+"""Where a source puts what it reads, and the result that is made of that."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.batching import Columns
-from chainer_ext.core import Example, Scope, Span
+from chainer_ext.batching import AnyBatch, Columns
+from chainer_ext.core import EpochKey, Example, Scope, Span
 from chainer_ext.sources._refills import RefillGuard
-from chainer_ext.sources._result import BadExample
 from chainer_ext.sources._selection import Selection
 
 #: Examples to read: the offset of each in its span, and its index.
 Claims = Iterator[tuple[int, numpy.intp]]
+
+
+class Failure(NamedTuple):
+    """An exception as a value, which a worker process sends with its traceback."""
+
+    error: BaseException
+
+
+class BadExample(NamedTuple):
+    """An example that raised, and that ``on_error`` let pass."""
+
+    key: EpochKey
+    position: int
+    dataset_index: int
+    failure: Failure
+
+
+class Result(NamedTuple):
+    batch: AnyBatch
+    bad_examples: Sequence[BadExample] = ()
+    #: What to raise in place of serving the batch.
+    failure: Failure | None = None
+
+    @classmethod
+    def failed(cls, error: BaseException) -> Result:
+        return cls([], (), Failure(error))
 
 
 class Sink:

@@ -19,8 +19,7 @@ from chainer_ext.core import (
     checks,
     nests,
 )
-from chainer_ext.sources._result import BadExample, Failure
-from chainer_ext.sources._sink import Claims, Sink
+from chainer_ext.sources._sink import BadExample, Claims, Failure, Sink
 
 _MIXINS_GETITEM = chainer.dataset.DatasetMixin.__getitem__
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import chainer
@@ -101,9 +100,7 @@ def _warn_if_wrong(iterator: Any, is_main: bool) -> None:
         problem = "some of its batches span two epochs"
     else:
         return
-    warnings.warn(
+    checks.warn(
         f"examples will see a wrong epoch under {type(iterator).__name__}, because {problem}: "
-        "use chainer_ext's iterators",
-        RuntimeWarning,
-        stacklevel=3,
+        "use chainer_ext's iterators"
     )

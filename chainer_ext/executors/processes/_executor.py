@@ -11,12 +11,11 @@ import multiprocessing
 import os
 import threading
 import time
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
 
-from chainer_ext.core import Settings, Task
+from chainer_ext.core import Settings, Task, checks
 from chainer_ext.executors._executor import (
     FINALIZED,
     PATIENCE,
@@ -156,7 +155,7 @@ class ProcessExecutor(PrefetchingExecutor):
                 "(in Docker: --shm-size), or lower n_processes or n_prefetch"
             )
         while messages:
-            warnings.warn(messages.pop(0), RuntimeWarning, stacklevel=1)
+            checks.warn(messages.pop(0))
 
     def _open(self, request: Request) -> Result:
         assert request.worker is not None and request.reply is not None

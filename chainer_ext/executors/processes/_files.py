@@ -9,8 +9,9 @@ import fcntl
 import glob
 import os
 import stat
-import warnings
 from contextlib import suppress
+
+from chainer_ext.core import checks
 
 #: The identity of a file and the offset in it, by descriptor.
 Offsets = dict[int, tuple[tuple[int, int], int]]
@@ -42,11 +43,9 @@ def reopen(at_fork: Offsets) -> None:
         try:
             own = os.open(path, flags)
         except OSError as error:
-            warnings.warn(
+            checks.warn(
                 f"workers share one offset in {os.readlink(path)}, which cannot be opened again "
-                f"({error.strerror}): open it in worker_init, if the dataset reads it",
-                RuntimeWarning,
-                stacklevel=1,
+                f"({error.strerror}): open it in worker_init, if the dataset reads it"
             )
             continue
         os.lseek(own, offset, os.SEEK_SET)

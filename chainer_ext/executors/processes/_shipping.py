@@ -7,7 +7,6 @@ import mmap
 import os
 import pickle
 import tempfile
-import warnings
 import weakref
 from collections import ChainMap
 from multiprocessing import reduction
@@ -17,7 +16,7 @@ from typing import IO, Any, ClassVar
 import cloudpickle
 import numpy
 
-from chainer_ext.core import Array, Settings, seeding
+from chainer_ext.core import Array, Settings, checks, seeding
 
 # cloudpickle copies lambdas and the classes of the main script. When a result refers to such a
 # copy, it is sent as a token and arrives as the original.
@@ -55,7 +54,7 @@ def _can_send(setting: tuple[str, object]) -> bool:
         _FunctionPickler(io.BytesIO(), 5).dump(setting)
     except Exception as error:
         message = f"chainer.config.{setting[0]} cannot be sent to worker processes: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        checks.warn(message)
         return False
     return True
 
