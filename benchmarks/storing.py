@@ -6,14 +6,16 @@ os.environ["OMP_NUM_THREADS"] = os.environ["TQDM_DISABLE"] = "1"  # Before NumPy
 
 import shutil
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 from unittest import mock
 
 import chainer
 import numpy
+from chainer.training.triggers import EarlyStoppingTrigger, IntervalTrigger
 from measure import seconds
-from workloads import Pictures, sentences
+from workloads import Pictures, mlp_optimizer, sentences
 
 import chainer_ext
 
@@ -78,8 +80,35 @@ def saving(folder, width):
     )
 
 
+def between_saves(folder, stop):
+    """The time of an epoch of the benchmark's MLP that lies outside ``update_core``."""
+
+    class Timed(chainer.training.StandardUpdater):
+        def update_core(self):
+            began = time.perf_counter()
+            super().update_core()
+            if self.epoch == 1:  # From the first update after a save to the last before the next.
+                self.marks.append((began, time.perf_counter()))
+
+    def share(*extensions):
+        shutil.rmtree(folder, ignore_errors=True)
+        iterator = chainer_ext.SerialIterator(dataset, 128, converter=chainer_ext.concat_examples)
+        updater = Timed(iterator, mlp_optimizer(), chainer_ext.concat_examples)
+        updater.marks = []
+        chainer.training.Trainer(updater, stop(), str(folder), extensions).run()
+        starts, ends = numpy.array(updater.marks[1:]).T
+        return (ends[-1] - starts[0]) / (ends - starts).sum()
+
+    x = numpy.random.rand(60000, 784).astype("f")
+    dataset = chainer.datasets.TupleDataset(x, x[:, :10].argmax(1).astype("i"))
+    added = median(share(chainer_ext.Checkpoint()) - share() for _ in range(3))
+    print(f"Checkpoint, until {type(stop()).__name__}: adds {added:.1%} between saves, target 2%")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as name:
         packing(Path(name))
         saving(Path(name, "run"), 10)
         saving(Path(name, "run"), 600)
+        between_saves(Path(name, "run"), lambda: IntervalTrigger(2, "epoch"))
+        between_saves(Path(name, "run"), lambda: EarlyStoppingTrigger(max_trigger=(2, "epoch")))

@@ -220,11 +220,16 @@ WORKLOADS = {
 }
 
 
-def mlp_update():
-    """Returns a function that makes one training step of a 784-100-100-10 MLP."""
+def mlp_optimizer():
+    """That of a 784-100-100-10 MLP."""
     links, relu = chainer.links, chainer.functions.relu
     mlp = chainer.Sequential(
         links.Linear(784, 100), relu, links.Linear(100, 100), relu, links.Linear(100, 10)
     )
-    optimizer = chainer.optimizers.MomentumSGD().setup(links.Classifier(mlp))
+    return chainer.optimizers.MomentumSGD().setup(links.Classifier(mlp))
+
+
+def mlp_update():
+    """Returns a function that makes one training step."""
+    optimizer = mlp_optimizer()
     return lambda arrays: optimizer.update(optimizer.target, *arrays)

@@ -17,8 +17,8 @@ import numpy
 from chainer_ext.core import Array
 from chainer_ext.files import flush_folder
 
-FORMAT = 1
-_NOTES = "chainer_ext_checkpoint"
+FORMAT = 2
+_HEADER = "chainer_ext_checkpoint"
 _NAME = re.compile(r"checkpoint-iter(\d+)(?:-rank(\d+)of(\d+))?\.npz")
 
 
@@ -31,11 +31,16 @@ class CheckpointName(NamedTuple):
         rank = f"-rank{self.rank}of{self.n_ranks}" if self.n_ranks > 1 else ""
         return f"checkpoint-iter{self.iteration}{rank}.npz"
 
+    @property
+    def notes(self) -> str:
+        """The name of the file in which the run notes how it went on from this checkpoint."""
+        return str(self).replace("checkpoint", ".notes").replace(".npz", ".jsonl")
+
 
 class CheckpointData(NamedTuple):
     arrays: dict[str, Array]
     #: What is no array, as JSON.
-    notes: dict[str, Any]
+    header: dict[str, Any]
 
 
 def list_checkpoints(folder: Path) -> list[CheckpointName]:
@@ -44,24 +49,23 @@ def list_checkpoints(folder: Path) -> list[CheckpointName]:
     return sorted(name for name in names if (folder / str(name)).exists())
 
 
-def write_checkpoint(folder: Path, name: CheckpointName, data: CheckpointData) -> None:
+def write_checkpoint(path: Path, draft: Path, data: CheckpointData) -> None:
     """The file appears whole or not at all, and is on the disk when this returns."""
     # Chainer pickles None. It stays so for `load_npz`, and is listed so that we need not read it.
     nones = [key for key, array in data.arrays.items() if array.dtype.hasobject]
     for key in nones:
         if data.arrays[key].shape or data.arrays[key][()] is not None:
             raise TypeError(f"a checkpoint holds numbers, text and arrays of them, but not {key}")
-    notes = {**data.notes, "format": FORMAT, "nones": nones, "entries": len(data.arrays)}
-    text = json.dumps(notes, default=lambda array: array.tolist()).encode()
-    arrays = {**data.arrays, _NOTES: numpy.frombuffer(text, "u1")}
-    path, draft = folder / str(name), folder / f".checkpoint-rank{name.rank}.tmp"
+    header = {**data.header, "format": FORMAT, "nones": nones, "entries": len(data.arrays)}
+    text = json.dumps(header, default=lambda array: array.tolist()).encode()
+    arrays = {**data.arrays, _HEADER: numpy.frombuffer(text, "u1")}
     try:
         with draft.open("wb") as file:
             chainer.serializers.save_npz(file, arrays, compression=False)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-        flush_folder(folder)
+        flush_folder(path.parent)
     except OSError as error:
         raise OSError(
             error.errno, f"cannot write a checkpoint: {error.strerror}", str(path)
@@ -77,23 +81,23 @@ def read_checkpoint(content: bytes) -> CheckpointData | None:
         with numpy.load(io.BytesIO(content), allow_pickle=False) as file:
             if file.zip.testzip() is not None:
                 return None
-            notes = json.loads(file[_NOTES].tobytes())
-            if notes["format"] == FORMAT:
-                keys = set(file.files) - {_NOTES, *notes["nones"]}
+            header = json.loads(file[_HEADER].tobytes())
+            if header["format"] in (1, FORMAT):
+                keys = set(file.files) - {_HEADER, *header["nones"]}
                 arrays = {key: file[key] for key in keys}
-                arrays.update(dict.fromkeys(notes["nones"], numpy.asarray(None)))
-                return CheckpointData(arrays, notes) if len(arrays) == notes["entries"] else None
+                arrays.update(dict.fromkeys(header["nones"], numpy.asarray(None)))
+                return CheckpointData(arrays, header) if len(arrays) == header["entries"] else None
     except MemoryError:
         raise
     except Exception:  # Damage shows as any of a dozen errors of zipfile, NumPy and json.
         return None
     raise ValueError(
-        f"the checkpoint has format {notes['format']}, but this chainer_ext reads formats up to "
+        f"the checkpoint has format {header['format']}, but this chainer_ext reads formats up to "
         f"{FORMAT}: upgrade chainer_ext"
     )
 
 
 def is_checkpoint(path: Path) -> bool:
     with suppress(Exception), zipfile.ZipFile(path) as file:
-        return f"{_NOTES}.npy" in file.namelist()
+        return f"{_HEADER}.npy" in file.namelist()
     return False

@@ -2,158 +2,204 @@
 
 from __future__ import annotations
 
-import random
-import zlib
+import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import chainer
 import numpy
 from chainer.serializers import npz
-from chainer.training import triggers
 
+from chainer_ext.checkpoint import _generators, _models, _parts
 from chainer_ext.checkpoint._format import CheckpointData
-from chainer_ext.checkpoint._settings import optimizers_of, rules_of
-from chainer_ext.core import Serializer, checks, objects
-from chainer_ext.training import Trainer, iterators_of, scalar
-
-_EXTRAS = "chainer_ext"
-_SUMMARIES = (chainer.reporter.DictSummary, chainer.reporter.Summary)
-
-
-def triggers_in(path: str, owner: object) -> list[tuple[str, Any]]:
-    """`owner`, and the triggers and summaries within it."""
-
-    def is_part(x: object) -> bool:
-        return x is owner or type(x).__name__.endswith("Trigger") or isinstance(x, _SUMMARIES)
-
-    found = objects.find(owner, is_part, lambda x: is_part(x) or type(x) in (list, tuple))
-    return [(path + x.path.translate(str.maketrans(".", "/", "[]")), x.value) for x in found]
+from chainer_ext.checkpoint._known_types import Moment, known
+from chainer_ext.checkpoint._matching import Identity, match
+from chainer_ext.checkpoint._serializers import Entries, Loader, on_host
+from chainer_ext.checkpoint._settings import WEIGHTS, Settings, rules_of, sampler_of
+from chainer_ext.core import Array, checks
+from chainer_ext.iterators import ToggleableShuffling, restart_epoch
+from chainer_ext.ordering import WeightedOrderSampler
+from chainer_ext.training import Trainer, iterators_of, scalar, unwrap
 
 
-def _serialize_extras(trainer: Trainer, serializer: Serializer) -> None:
-    owners = [("stop_trigger", trainer.stop_trigger)]
-    for name, entry in trainer._extensions.items():
-        owners += [(f"triggers/{name}", entry.trigger), (f"extensions/{name}", entry.extension)]
-    for root, owner in owners:
-        for path, part in triggers_in(root, owner):
-            with suppress(KeyError):  # It is new in the script.
-                if isinstance(part, triggers.EarlyStoppingTrigger):  # It has no `serialize`.
-                    part.count = serializer[path]("count", part.count)
-                    part.best = serializer[path]("best", part.best)
-                if part is not owner and hasattr(part, "serialize") and _has(serializer, path):
-                    part.serialize(serializer[path])
-    for name, iterator in iterators_of(trainer).items():
-        if "/" in name and _has(serializer, path := f"iterators/{name}"):
+class RunState:
+    """Made before any other extension is initialized. `extension` is the `Checkpoint`."""
+
+    def __init__(self, trainer: Trainer, extra: Mapping[str, object], extension: object) -> None:
+        self._trainer, self._extra, self._extension = trainer, extra, extension
+        self._settings = Settings(trainer)
+
+    def _declared(self) -> dict[str, object]:
+        extra = {f"extra/{name}": value for name, value in self._extra.items()}
+        return {**_models.other_links(self._trainer), **extra}
+
+    def links(self) -> dict[str, Any]:
+        return _models.all_links(self._trainer, self._declared())
+
+    def parts(self) -> list[_parts.Part]:
+        samplers = map(sampler_of, iterators_of(self._trainer).values())
+        others = [self._extension, *self._extra.values(), *samplers]
+        return _parts.find_parts(self._trainer, self._declared(), others)
+
+    def _iterators(self) -> dict[str, ToggleableShuffling]:
+        """Those of the updater that are ours, by the key that they are saved under."""
+        found = getattr(self._trainer.updater, "_iterators", {}).items()
+        return {
+            f"updater/iterator:{name}/": unwrap(iterator)
+            for name, iterator in found
+            if isinstance(unwrap(iterator), ToggleableShuffling)
+        }
+
+    def _weights(self) -> dict[str, tuple[WeightedOrderSampler, Array]]:
+        samplers = {name: sampler_of(x) for name, x in iterators_of(self._trainer).items()}
+        return {
+            f"sampler:{name}{WEIGHTS}": (sampler, sampler.weights)
+            for name, sampler in samplers.items()
+            if isinstance(sampler, WeightedOrderSampler)
+        }
+
+    def _batch_size(self) -> object:
+        return getattr(unwrap(iterators_of(self._trainer).get("main")), "batch_size", None)
+
+    def capture(self, stop_trigger: dict[str, object], summing: set[str]) -> CheckpointData:
+        """`stop_trigger` is the state of that trigger's parts before it answered."""
+        trainer, serializer, parts = self._trainer, npz.DictionarySerializer(), self.parts()
+        self._serialize_core(serializer)
+        for part in parts:
+            if part.identity.role != "stop_trigger":
+                part.serialize(serializer)
+        header = {
+            **_models.save(trainer, self.links(), summing, serializer),
+            **self._settings.save(trainer),
+            "parts": [part.identity for part in parts],
+            "orderings": self._orderings,
+            "batch_size": self._batch_size(),
+            "observation": {
+                k: x for k, value in trainer.observation.items() if (x := scalar(value))
+            },
+        }
+        data = CheckpointData(on_host({**serializer.target, **stop_trigger}), header)
+        _generators.save(data)
+        return data
+
+    def _serialize_core(self, serializer: Any) -> None:
+        """The trainer without its extensions and its stop trigger."""
+        trainer: Any = self._trainer
+        held = trainer._extensions, trainer.stop_trigger
+        try:
+            trainer._extensions, trainer.stop_trigger = {}, None
+            trainer.serialize(serializer)
+        finally:
+            trainer._extensions, trainer.stop_trigger = held
+
+    def _load_core(self, saved: Entries) -> list[str]:
+        """Returns the keys that are new in the script."""
+        rules = [(rule, rule.enabled) for _, _, rule in rules_of(self._trainer)]
+        self._serialize_core(fresh := npz.DictionarySerializer())
+        try:
+            for rule, _ in rules:
+                rule.enabled = False  # Only then may a rule that has never run lack its state.
+            self._serialize_core(loader := Loader(saved, on_host(fresh.target)))
+        except KeyError as error:
+            raise ValueError(f"the checkpoint lacks {error}, which the updater loads") from error
+        finally:
+            for rule, enabled in rules:
+                rule.enabled = enabled
+        is_incomplete = _models.complete_rule_states(self._trainer, saved)
+        return self._load_core(saved) if is_incomplete else loader.new_keys
+
+    def _matches(self, parts: list[_parts.Part], data: CheckpointData) -> dict[Identity, Identity]:
+        current = [part.identity for part in parts]
+        if "parts" in data.header:
+            return match([Identity(*saved) for saved in data.header["parts"]], current)
+        # Format 1 has no record of its parts, so they go by name.
+        prefixes = {key[:end] for key in data.arrays for end in range(len(key)) if key[end] == "/"}
+        return {x: x for x in current if x.key in prefixes or x.own_key in prefixes}
+
+    def preview(self, data: CheckpointData, where: object) -> None:
+        """Loads what it can before the extensions are initialized, so that they see it.
+
+        An initializer may yet create its state or set the dataset, so `begin` loads it all again.
+        """
+        _models.prepare_lazy_links(self.links(), data.arrays)
+        _models.check_signature(self._trainer, data, where)
+        scripts = self._weights().values()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             try:
-                iterator.serialize(serializer[path])
-            except ValueError as error:  # Other data to evaluate on is no reason to stop.
-                checks.warn(f"{name} starts afresh: {error}")
+                self._load_core(data.arrays)
+            except Exception:
+                with suppress(Exception):
+                    self._load_core(self._fitted(data, set(self._iterators())))
+            for sampler, weights in scripts:
+                sampler.weights = weights
+            matches = self._matches(parts := self.parts(), data)
+            for part in parts:
+                is_wanted = part.identity.is_extension and not known(part.value).is_schedule
+                if is_wanted and part.identity in matches:
+                    with suppress(Exception):
+                        _parts.load(part, matches[part.identity], data.arrays)
 
+    def _fitted(self, data: CheckpointData, restarted: set[str]) -> Entries:
+        """The entries, with the epochs of some iterators `restarted`."""
+        entries = dict(data.arrays)
+        for path, iterator in self._iterators().items():
+            if f"{path}chainer_ext_sampled" in entries:
+                # The sampler may have been edited to give orders of another length.
+                entries[f"{path}chainer_ext_sampled"] = numpy.asarray(False)
+                if path in restarted:
+                    restart_epoch(entries, path, len(iterator.dataset))
+        return entries
 
-def _has(serializer: Any, path: str) -> bool:
-    """Whether anything is saved under `path`, or is about to be."""
-    prefix = f"{serializer.path}{path}/"
-    return not hasattr(serializer, "npz") or any(key.startswith(prefix) for key in serializer.npz)
+    def begin(self, data: CheckpointData | None) -> None:
+        """Called once all extensions are initialized. Resumes from `data`, if there is any."""
+        trainer, iterators = self._trainer, self._iterators()
+        self._orderings = {k: x._planner.ordering.describe() for k, x in iterators.items()}
+        if data is None:
+            return self._settings.begin(trainer, {})
+        header, scripts_weights = data.header, self._weights()
+        self._settings.begin(trainer, header)
+        was = {**self._orderings, **header.get("orderings", {})}
+        restarted = {path for path in iterators if was[path] != self._orderings[path]}
+        afresh = [
+            f"the epoch of {path[8:-1]}, whose sampler is new"
+            for path in restarted
+            if data.arrays[f"{path}current_position"]
+        ]
+        afresh += self._load_core(self._fitted(data, restarted))
+        for iterator in map(iterators.__getitem__, restarted):
+            (iterator.start_shuffle if iterator.shuffling else iterator.stop_shuffle)()
+        for name, replica in _models.other_links(trainer).items():
+            if name.startswith("replicas/"):  # Format 1 has none.
+                replica.copyparams(trainer.updater.get_all_optimizers()["main"].target)
 
+        parts, updater = self.parts(), trainer.updater
+        matches = self._matches(parts, data)
+        if header["format"] == 1:  # What it has not listed was loaded by the part that holds it.
+            parts = [part for part in parts if part.identity in matches or not part.identity.path]
+        detail = getattr(updater, "epoch_detail", 0.0)
+        before = getattr(updater, "previous_epoch_detail", None) or 0.0
+        moments = {
+            "": Moment(updater.iteration, detail, trainer.elapsed_time),
+            "stop_trigger": Moment(updater.iteration - 1, before, None),
+        }
+        afresh += _parts.restore(parts, matches, data.arrays, moments)
+        for key, (sampler, weights) in scripts_weights.items():
+            if key not in header["settings"] and header["format"] > 1:
+                sampler.weights = weights
 
-class _Deserializer(npz.NpzDeserializer):  # type: ignore[misc]
-    """Also loads a float where the count began with an integer 0."""
-
-    def __getitem__(self, key: str) -> _Deserializer:
-        return _Deserializer(self.npz, f"{self.path}{key.strip('/')}/")
-
-    def __call__(self, key: str, value: Any) -> Any:
-        stored = self.npz[self.path + key.lstrip("/")]
-        is_float = type(value) is int and stored.dtype.kind == "f"
-        result = super().__call__(key, float(value) if is_float else value)
-        return result.copy() if result is stored else result
-
-
-def capture(trainer: Trainer) -> CheckpointData:
-    serializer = npz.DictionarySerializer()
-    trainer.serialize(serializer)
-    _serialize_extras(trainer, serializer[_EXTRAS])
-    for path, _, rule in rules_of(trainer):
-        if (master := getattr(rule, "_fp32_param", None)) is not None:
-            serializer(f"{_EXTRAS}/fp32/{path}", master.array)
-    notes = {
-        "model": _signature(trainer),
-        "numpy_random": numpy.random.get_state(legacy=False),
-        "python_random": random.getstate(),
-        "observation": {k: x for k, value in trainer.observation.items() if (x := scalar(value))},
-    }
-    arrays = {key: numpy.asarray(value) for key, value in serializer.target.items()}
-    return CheckpointData(arrays, notes)
-
-
-def _signature(trainer: Trainer) -> dict[str, str | None]:
-    """None stands for a parameter that has no shape yet."""
-    signature: dict[str, str | None] = {}
-    for name, optimizer in optimizers_of(trainer).items():
-        signature[f"optimizer {name}"] = type(optimizer).__name__
-        for path, p in optimizer.target.namedparams():
-            signature[name + path] = None if p.array is None else f"{p.dtype}{list(p.shape)}"
-    return signature
-
-
-def check_model(trainer: Trainer, data: CheckpointData, where: object) -> None:
-    theirs, ours = data.notes["model"], _signature(trainer)
-    for key in {**theirs, **ours}:
-        then, now = theirs.get(key, "missing"), ours.get(key, "missing")
-        if then != now and (None not in (then, now) or "missing" in (then, now)):
-            raise ValueError(
-                f"{where} is a checkpoint of another model: {key} is {then} there, and {now} here. "
-                "Give the trainer another `out`, or delete the checkpoints"
+        links, states = self.links(), header.get("recurrent", {}).values()
+        if header.get("batch_size") == self._batch_size() and not restarted:
+            _models.restore_recurrent(links, data)
+        elif any(any(state.values()) for state in states):
+            afresh.append("the state of recurrent links, as the batch size is new")
+        _models.move_persistents(links)
+        _models.restore_optimizers(trainer, data)
+        observation = header["observation"].items()
+        trainer.observation = {key: tuple(x) if len(x) > 1 else x[0] for key, x in observation}
+        if afresh:
+            more = f"; and {len(afresh) - 20} more" if len(afresh) > 20 else ""
+            checks.warn(
+                "the checkpoint has nothing that fits the following, so each starts afresh: "
+                f"{'; '.join(afresh[:20])}{more}"
             )
-
-
-def restore(trainer: Trainer, data: CheckpointData) -> None:
-    deserializer, entries = _Deserializer(data.arrays), trainer._extensions
-    rules = [(rule, rule.enabled) for _, _, rule in rules_of(trainer)]
-    # A time limit is part of its trigger's state, but it is the script's to set.
-    limits = [
-        (part, part._next_time)
-        for _, part in triggers_in("", trainer.stop_trigger)
-        if isinstance(part, triggers.TimeTrigger)
-    ]
-    trainer._extensions = {
-        name: entry
-        for name, entry in entries.items()
-        if _has(deserializer, f"extensions/{name}")
-        or _has(deserializer, f"extension_triggers/{name}")
-    }
-    try:
-        for rule, _ in rules:
-            rule.enabled = False  # Only then may one that has never run lack its state.
-        trainer.serialize(deserializer)
-    finally:
-        trainer._extensions = entries
-        for rule, enabled in rules:
-            rule.enabled = enabled
-    _serialize_extras(trainer, deserializer[_EXTRAS])
-    for trigger, limit in limits:
-        trigger._next_time = limit
-    for path, parameter, rule in rules_of(trainer):
-        if (master := data.arrays.get(f"{_EXTRAS}/fp32/{path}")) is not None:
-            rule._fp32_param = chainer.Variable(parameter.device.send(master.copy()))
-    for optimizer in trainer.updater.get_all_optimizers().values():
-        if hasattr(optimizer, "is_changed"):  # Or ChainerMN spends a batch on copying the weights.
-            optimizer.is_changed(optimizer.target)
-    observation = data.notes["observation"].items()
-    trainer.observation = {key: tuple(x) if len(x) > 1 else x[0] for key, x in observation}
-
-
-def restore_generators(data: CheckpointData) -> None:
-    numpy.random.set_state(data.notes["numpy_random"])
-    version, state, spare = data.notes["python_random"]
-    random.setstate((version, tuple(state), spare))
-
-
-def reseed_cupy(trainer: Trainer, rank: int) -> None:
-    """Its state cannot be read, so it starts anew at each checkpoint, saved or resumed from."""
-    for optimizer in optimizers_of(trainer).values():
-        if isinstance(device := optimizer.target.device, chainer.backend.GpuDevice):
-            key = repr((trainer.updater.iteration, rank, numpy.random.get_state(legacy=False)))
-            with chainer.using_device(device):
-                device.xp.random.seed(zlib.crc32(key.encode()))

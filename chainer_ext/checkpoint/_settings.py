@@ -6,19 +6,21 @@ Only those that the run has changed are restored, so an edit to the script is no
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any, Optional
+from typing import Any
 
 import chainer
 import numpy
 
 from chainer_ext.core import checks
+from chainer_ext.ordering import WeightedOrderSampler
 from chainer_ext.training import Trainer, iterators_of, unwrap
 
-#: A number as JSON holds it, after the name of its NumPy dtype, if any. That decides promotion.
-Value = tuple[Optional[str], object]
+#: The name of a NumPy dtype, which decides promotion, or None; and a value as JSON holds it.
+Value = list[Any]
 
 _PRESENT = ".<present>"
-_ABSENT: Value = (None, False)
+#: Stands for a `WeightedOrderSampler`'s weights. The iterator's snapshot holds the weights.
+WEIGHTS = ".<weights>"
 _LOSS_SCALING = ("_loss_scale", "_loss_scale_max", "_loss_scaling_isnan_ever")
 
 
@@ -33,6 +35,10 @@ def rules_of(trainer: Trainer) -> Iterator[tuple[str, Any, Any]]:
         for path, parameter in optimizer.target.namedparams():
             if parameter.update_rule is not None:
                 yield name + path, parameter, parameter.update_rule
+
+
+def sampler_of(iterator: Any) -> Any:
+    return getattr(unwrap(iterator), "_any_sampler", None)
 
 
 def _updaters(trainer: Trainer) -> list[tuple[str, Any]]:
@@ -51,6 +57,7 @@ def _owners(trainer: Trainer) -> Iterator[tuple[str, object, tuple[str, ...] | N
     """Each object that has settings, with their names. None stands for all its public ones."""
     for name, iterator in iterators_of(trainer).items():
         yield f"iterator:{name}", unwrap(iterator), ("batch_size",)
+        yield f"sampler:{name}", sampler_of(iterator), None
     for path, owner in _updaters(trainer):
         # A rule may count in attributes that Chainer does not save, as MSVAG's does.
         is_rule = isinstance(owner, chainer.UpdateRule)
@@ -60,23 +67,60 @@ def _owners(trainer: Trainer) -> Iterator[tuple[str, object, tuple[str, ...] | N
         yield path, hooks[name], None
 
 
-def read(trainer: Trainer, earlier: Iterable[str] = ()) -> dict[str, Value]:
+def _read(trainer: Trainer, earlier: Iterable[str] = ()) -> dict[str, Value]:
     """A hook that is among the `earlier` keys and has gone is listed as absent."""
-    values = {key: _ABSENT for key in earlier if key.endswith(_PRESENT)}
-    values.update({path + _PRESENT: (None, True) for path, _, _ in _hooks(trainer)})
+    values: dict[str, Value] = {key: [None, False] for key in earlier if key.endswith(_PRESENT)}
+    values.update({path + _PRESENT: [None, True] for path, _, _ in _hooks(trainer)})
     for path, owner, names in _owners(trainer):
+        if isinstance(owner, WeightedOrderSampler):
+            values[path + WEIGHTS] = [None, owner._stamp()]
         for name in names or [n for n in getattr(owner, "__dict__", ()) if n[0] != "_"]:
             value = getattr(owner, name, ())
             if isinstance(value, (numpy.generic, numpy.ndarray)):
                 if value.ndim == 0 and value.dtype.kind in "biuf":
-                    values[f"{path}.{name}"] = value.dtype.name, value.item()
+                    values[f"{path}.{name}"] = [value.dtype.name, value.item()]
             elif value is None or isinstance(value, (int, float, str)):
-                values[f"{path}.{name}"] = None, value
+                values[f"{path}.{name}"] = [None, value]
     return values
 
 
-def restore(trainer: Trainer, values: dict[str, Value]) -> None:
-    owners, now = {path: owner for path, owner, _ in _owners(trainer)}, read(trainer)
+class Settings:
+    """Made before any extension is initialized, so that it knows what the script has set."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._script = self._initialized = _read(trainer)
+        self._changed: set[str] = set()
+
+    def begin(self, trainer: Trainer, header: dict[str, Any]) -> None:
+        """Called once the extensions are initialized. Restores what is in a checkpoint's header."""
+        script, now = self._script, _read(trainer, self._script)
+        changed, was_script = header.get("settings", {}), header.get("script", {})
+        # What was set before the first update is set again by an initializer, but not by an
+        # extension with ``call_before_training``.
+        first = {
+            key: value
+            for key, value in header.get("first_settings", {}).items()
+            if now.get(key) == script.get(key) == was_script.get(key)
+        }
+        _restore(trainer, {**first, **changed}, now)
+        for key, (_, value) in changed.items():
+            if was_script.get(key) and script.get(key, was_script[key]) != was_script[key]:
+                kept = "those of the run are kept" if key.endswith(WEIGHTS) else f"it stays {value}"
+                checks.warn(f"{key} is edited in the script, but the run has changed it, so {kept}")
+        self._initialized, self._changed = _read(trainer, script), set(changed)
+
+    def save(self, trainer: Trainer) -> dict[str, object]:
+        """Entries for a checkpoint's header."""
+        now = _read(trainer, [*self._script, *self._initialized])
+        self._changed |= {key for key in now if self._initialized.get(key) != now[key]}
+        changed = {key: now[key] for key in now if key in self._changed}
+        first = {k: now[k] for k in now if k not in changed and self._script.get(k) != now[k]}
+        script = {key: self._script.get(key) for key in [*changed, *first]}
+        return {"settings": changed, "first_settings": first, "script": script}
+
+
+def _restore(trainer: Trainer, values: dict[str, Value], now: dict[str, Value]) -> None:
+    owners = {path: owner for path, owner, _ in _owners(trainer) if owner is not None}
     holders = {path: (hooks, name) for path, hooks, name in _hooks(trainer)}
     missing = set()
     for key, (dtype, value) in values.items():
@@ -86,8 +130,7 @@ def restore(trainer: Trainer, values: dict[str, Value]) -> None:
             hooks.pop(hook, None)
         elif path not in owners:
             missing.add(path)
-        elif now.get(key) != (dtype, value):
+        elif now.get(key) != [dtype, value] and not key.endswith(WEIGHTS):
             setattr(owners[path], name, numpy.dtype(dtype).type(value) if dtype else value)
     for path in sorted(missing):
-        message = f"the checkpoint has values for {path}, but the script has not set that up"
-        checks.warn(message)
+        checks.warn(f"the checkpoint has values for {path}, but the script has not set that up")

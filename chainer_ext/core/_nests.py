@@ -94,6 +94,12 @@ def is_list(value: object) -> bool:
     return isinstance(value, list)
 
 
+def is_number_list(value: object) -> bool:
+    """Whether this is a list of numbers, as tokenizers give, or an empty one."""
+    kinds = set(map(type, value)) if isinstance(value, list) else {object}
+    return all(issubclass(kind, (int, float, numpy.number, numpy.bool_)) for kind in kinds)
+
+
 def detach(example: Example, copy_leaf: Callable[[Example], Example] | None = None) -> Example:
     """A copy of `example`, safe from a dataset that refills its memory."""
     try:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+from typing import Any
+
 import chainer
 import numpy
 
@@ -30,3 +33,21 @@ def whole_number(serializer: Serializer, key: str, value: int, minimum: int = 0)
             raise ValueError(f"the snapshot is damaged: {key} is {array!r}")
         return int(array.item())
     return int(value)
+
+
+class SavedGenerator:
+    """Gives one of NumPy's generators a ``serialize`` method."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def serialize(self, serializer: Serializer) -> None:
+        bits = getattr(self._generator, "bit_generator", None)
+        state = self._generator.get_state(legacy=False) if bits is None else bits.state
+        # Padded, since arrays are loaded into one of the same size.
+        text = json.dumps(state, default=numpy.ndarray.tolist).ljust(8192).encode()
+        state = json.loads(serializer("generator", numpy.frombuffer(text, "u1").copy()).tobytes())
+        if bits is None:
+            self._generator.set_state(state)
+        else:
+            bits.state = state

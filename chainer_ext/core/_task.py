@@ -33,8 +33,8 @@ class EpochPlan(NamedTuple):
     sampled: bool = False
     #: Where each batch ends, if a batch sampler has said so.
     cuts: Indices | None = None
-    #: A fingerprint of the sampler's settings, if it has some that can be assigned.
-    stamp: int | None = None
+    #: The sampler's settings when the plan was made, if it has some that can be assigned.
+    stamp: object = None
 
     @property
     def size(self) -> int:

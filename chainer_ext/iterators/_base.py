@@ -113,13 +113,15 @@ class ToggleableShuffling:
         self._state: Cursor = self._planner.start(cursor, len(self.dataset))
         self._previous_epoch_detail = -1.0
 
-    def _make_executor(self) -> Executor:
-        return Executor(self._loader)
+    def _make_executor(self, loader: Loader) -> Executor:
+        return Executor(loader)
 
     def _running(self) -> Pipeline:
         pipeline = self._pipeline
         if pipeline is None:
-            pipeline = Pipeline(self._make_executor(), self._epoch_datasets, self._errors)
+            pipeline = Pipeline(
+                self._make_executor(self._loader), self._epoch_datasets, self._errors
+            )
             self._pipeline = pipeline
         if self._finalized:  # Checked second, as another thread may finalize at any moment.
             raise RuntimeError(
@@ -161,9 +163,9 @@ class ToggleableShuffling:
     def _current(self) -> Cursor:
         """The cursor, once it has followed the dataset's length and the sampler's settings."""
         cursor, size = self._state, len(self._loader.dataset)
-        if self._planner.is_stale(cursor) or size != cursor.plan.dataset_size:
+        if size != cursor.plan.dataset_size or self._planner.ordering.is_stale(cursor):
             self._drop_guesses()
-            self._state = self._planner.resize(cursor, size)
+            self._state = self._planner.revise(cursor, size)
         return self._state
 
     def _drop_guesses(self) -> None:
@@ -221,7 +223,7 @@ class ToggleableShuffling:
 
     def serialize(self, serializer: Serializer) -> None:
         with self._cursor_lock:
-            parts = _resuming.StatefulParts(self._planner.ordering.sampler, self._epoch_datasets)
+            parts = _resuming.StatefulParts(self._any_sampler, self.dataset, self._epoch_datasets)
             cursor = self._state if is_loading(serializer) else self._current()
             now = _snapshot.Snapshot(
                 cursor._replace(plan=cursor.plan._replace(dataset_size=len(self.dataset))),
@@ -233,9 +235,7 @@ class ToggleableShuffling:
             if not is_loading(serializer):
                 _snapshot.write(serializer, now)
                 parts.serialize(serializer)
-            elif saved := _snapshot.read(
-                serializer, now, self._planner.ordering.sampler is not None
-            ):
+            elif saved := _snapshot.read(serializer, now, self._any_sampler is not None):
                 self._drop_guesses()
                 self._state, self._previous_epoch_detail = parts.load(
                     serializer,
@@ -338,6 +338,11 @@ class ToggleableShuffling:
             raise TypeError(
                 f"dataset must have __len__ and __getitem__, but is {checks.brief(dataset)}"
             )
+
+    @property
+    def _any_sampler(self) -> object:
+        """The user's ``order_sampler``, or callable ``batch_sampler``, or None."""
+        return self._planner.ordering.sampler
 
     @property
     def order_sampler(self) -> OrderSampler | None:

@@ -15,6 +15,7 @@ from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, usab
 from chainer_ext.iterators._arguments import with_shared_keywords
 from chainer_ext.iterators._base import ToggleableShuffling
 from chainer_ext.ordering import OrderSampler
+from chainer_ext.sources import Loader
 
 
 class ToggleableShufflingMultiprocessIterator(
@@ -77,11 +78,11 @@ class ToggleableShufflingMultiprocessIterator(
                 "ToggleableShufflingSerialIterator gathers them on the GPU"
             )
 
-    def _make_executor(self) -> Executor:
+    def _make_executor(self, loader: Loader) -> Executor:
         chosen = self._start_method or multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
         options = WorkerOptions(self.n_processes, self._maxtasksperchild, method, self._worker_init)
-        return ProcessExecutor(self._loader, options, self.n_prefetch)
+        return ProcessExecutor(loader, options, self.n_prefetch)
 
     def reset(self) -> None:
         if self._finalized:

@@ -11,6 +11,7 @@ from chainer_ext.executors import Executor, ThreadExecutor, usable_cpus
 from chainer_ext.iterators._arguments import with_shared_keywords
 from chainer_ext.iterators._base import ToggleableShuffling
 from chainer_ext.ordering import OrderSampler
+from chainer_ext.sources import Loader
 
 
 class ToggleableShufflingMultithreadIterator(
@@ -54,8 +55,8 @@ class ToggleableShufflingMultithreadIterator(
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler, **options)
 
-    def _make_executor(self) -> Executor:
-        return ThreadExecutor(self._loader, self.n_threads, self.n_prefetch)
+    def _make_executor(self, loader: Loader) -> Executor:
+        return ThreadExecutor(loader, self.n_threads, self.n_prefetch)
 
     def serialize(self, serializer: Serializer) -> None:
         with self._cursor_lock:

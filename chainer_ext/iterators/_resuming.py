@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import chainer
 import numpy
 from chainer.serializers import npz
 
-from chainer_ext.core import Serializer, T, checks
+from chainer_ext.core import Dataset, SavedGenerator, Serializer, T, checks
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.iterators._snapshot import Snapshot, damaged
 from chainer_ext.ordering import Cursor, Planner
@@ -19,19 +18,26 @@ from chainer_ext.ordering import Cursor, Planner
 class StatefulParts:
     """The user's objects whose state an iterator's snapshot holds."""
 
-    def __init__(self, sampler: Any, datasets: EpochGroup) -> None:
+    def __init__(self, sampler: Any, dataset: Dataset, datasets: EpochGroup) -> None:
         if type(sampler) is chainer.iterators.ShuffleOrderSampler:
-            sampler = _SavedGenerator(sampler._random)  # ChainerMN installs these.
+            sampler = SavedGenerator(sampler._random)  # ChainerMN installs these.
         self.sampler = sampler if hasattr(sampler, "serialize") else None
-        self.datasets = datasets
+        self._dataset, self.datasets = dataset, datasets
 
     def serialize(self, serializer: Serializer) -> None:
-        self._serialize_sampler(serializer)
-        self.datasets.serialize(serializer)
-
-    def _serialize_sampler(self, serializer: Serializer) -> None:
         if self.sampler is not None:
             self.sampler.serialize(serializer["sampler"])
+        self.datasets.serialize(serializer)
+
+    def _load_sampler(self, serializer: Serializer, saved: Snapshot) -> None:
+        keys = ["sampler"]
+        try:
+            if self.sampler is not None:
+                self.sampler.serialize(_KeyRecorder(serializer["sampler"], "sampler/", keys))
+        except Exception as error:
+            # For a dataset of another size it is no damage, and `fit` says what happens.
+            if saved.cursor.plan.dataset_size == len(self._dataset):
+                raise damaged(f"{keys[-1]}: {error}") from error
 
     def load(self, serializer: Serializer, saved: Snapshot, check: Callable[[], T]) -> T:
         """Changes nothing if a value is damaged, or if `check` raises on the loaded state."""
@@ -43,10 +49,10 @@ class StatefulParts:
         saved_values = {key: numpy.array(value) for key, value in npz.serialize(self).items()}
         attributes = [dict(vars(member)) for member in datasets.members]
         try:
-            self._serialize_sampler(serializer)
             # The hooks are replayed before the check, as they can change the dataset's length.
             self.datasets.resume(serializer, saved.cursor.key.epoch)
             datasets.catch_up(saved.cursor.key.epoch)
+            self._load_sampler(serializer, saved)
             return check()
         except BaseException as error:
             for member, values in zip(datasets.members, attributes):
@@ -81,21 +87,18 @@ def fit(saved: Snapshot, planner: Planner, size: int, on_resize: str) -> tuple[C
             )
         return planner.start(cursor, size), previous
     cuts = None if planner.batch_size else plan.cuts
-    stamp = planner.ordering.stamp() if cursor.shuffling else None
-    return cursor._replace(plan=plan._replace(cuts=cuts, stamp=stamp)), previous
+    return cursor._replace(plan=planner.ordering.adopt(plan._replace(cuts=cuts), cursor)), previous
 
 
-class _SavedGenerator:
-    def __init__(self, generator: Any) -> None:
-        self._generator = generator
+class _KeyRecorder(chainer.Deserializer):  # type: ignore[misc]
+    """Lists the keys that are read, so that an error can name the last."""
 
-    def serialize(self, serializer: Serializer) -> None:
-        bits = getattr(self._generator, "bit_generator", None)
-        state = self._generator.get_state(legacy=False) if bits is None else bits.state
-        # Padded, since arrays are loaded into one of the same size.
-        text = json.dumps(state, default=numpy.ndarray.tolist).ljust(8192).encode()
-        state = json.loads(serializer("generator", numpy.frombuffer(text, "u1").copy()).tobytes())
-        if bits is None:
-            self._generator.set_state(state)
-        else:
-            bits.state = state
+    def __init__(self, actual: Any, path: str, keys: list[str]) -> None:
+        self._actual, self._path, self._keys = actual, path, keys
+
+    def __getitem__(self, key: str) -> _KeyRecorder:
+        return _KeyRecorder(self._actual[key], f"{self._path}{key}/", self._keys)
+
+    def __call__(self, key: str, value: T) -> T:
+        self._keys.append(self._path + key)
+        return self._actual(key, value)  # type: ignore[no-any-return]

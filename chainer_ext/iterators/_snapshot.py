@@ -191,3 +191,19 @@ def _flag(saved: dict[str, Array], key: str) -> bool:
 
 def damaged(cause: str) -> ValueError:
     return ValueError(f"the iterator's snapshot is damaged: {cause}")
+
+
+def restart_epoch(entries: dict[str, Array], path: str, dataset_size: int) -> None:
+    """Edits the snapshot under `path` to stand at the start of its epoch, in index order."""
+    changes = {
+        "current_position": 0,
+        "previous_epoch_detail": min(
+            entries[path + "previous_epoch_detail"], entries[path + "epoch"]
+        ),
+        "order": numpy.arange(dataset_size),
+        "chainer_ext_dataset_size": dataset_size,
+        "chainer_ext_epoch_size": dataset_size,
+        "chainer_ext_cuts": _NONE,
+        "chainer_ext_sampler_saved": False,
+    }
+    entries.update({path + key: numpy.asarray(value) for key, value in changes.items()})

@@ -58,6 +58,9 @@ class FixedBatches(BatchOrdering):
     def __init__(self, batches: Sequence[ArrayLike]) -> None:
         self._fixed = _checked(batches)
 
+    def describe(self) -> str:
+        return f"{len(self._fixed.cuts)} batches of {len(self._fixed.order)} examples"
+
     def _batches(self, cursor: Cursor) -> Batches:
         fixed = self._fixed
         return fixed.take(permute(cursor, len(fixed.cuts))) if cursor.shuffling else fixed
@@ -82,12 +85,28 @@ class LengthBatches(SampledBatches):
 
     sampler: LengthBatchSampler
 
+    def plan(self, cursor: Cursor, position: int) -> EpochPlan:
+        limits = self.sampler.max_tokens, self.sampler.max_examples
+        return super().plan(cursor, position)._replace(stamp=limits)
+
     def _batches(self, cursor: Cursor) -> Batches:
         self.check_size(cursor.plan.dataset_size)
         return call_sampler(cursor, self.sampler._batches, cursor.shuffling)
 
     def _ranks(self, cursor: Cursor, batches: Batches) -> Array:
         return self.sampler._ranks(batches)
+
+    def is_stale(self, cursor: Cursor) -> bool:
+        return cursor.plan.stamp != (self.sampler.max_tokens, self.sampler.max_examples)
+
+    def revise(self, cursor: Cursor) -> EpochPlan:
+        """Splits the coming batches that are beyond a limit which has been lowered."""
+        plan, position, sampler = cursor.plan, cursor.current_position, self.sampler
+        assert plan.cuts is not None
+        served = plan.cuts[plan.cuts <= position]
+        rest = Batches(plan.indices(position), plan.cuts[len(served) :] - position)
+        cuts = numpy.concatenate([served, sampler._cuts_within_limits(rest) + position])
+        return plan._replace(cuts=cuts, stamp=(sampler.max_tokens, sampler.max_examples))
 
 
 def batch_ordering_for(sampler: BatchSampler) -> BatchOrdering:

@@ -98,6 +98,18 @@ class LengthBatchSampler(SizedSampler):
             fitting = numpy.divide(tokens, lengths, dtype=numpy.float64)
         return numpy.clip(fitting, 1, examples, out=fitting).astype(numpy.intp)
 
+    def _cuts_within_limits(self, batches: Batches) -> Indices:
+        """The cuts, with each batch that is too large divided into even parts."""
+        if not len(batches.cuts):
+            return batches.cuts
+        starts = batches.starts
+        longest = numpy.maximum.reduceat(self._longest()[batches.order], starts)
+        sizes = batches.cuts - starts
+        parts = -(-sizes // self._capacity(longest))
+        numbers = numpy.arange(1, parts.sum() + 1) - (parts.cumsum() - parts).repeat(parts)
+        cuts: Indices = starts.repeat(parts) + numbers * sizes.repeat(parts) // parts.repeat(parts)
+        return cuts
+
     def _ranks(self, batches: Batches) -> Array:
         """Sorting by these gives the order of an unshuffled epoch."""
         longest = numpy.maximum.reduceat(self._longest()[batches.order], batches.starts)

@@ -31,9 +31,20 @@ class Ordering:
         if isinstance(self.sampler, SizedSampler):
             self.sampler._check_size(dataset_size)
 
-    def stamp(self) -> int | None:
-        """Differs from a plan's if the sampler's settings have changed since."""
-        return None
+    def describe(self) -> str:
+        """Differs if a plan that was made by another ordering cannot be continued by this one."""
+        return type(self.sampler).__name__
+
+    def is_stale(self, cursor: Cursor) -> bool:
+        """Whether the sampler's settings have changed so that the plan must be revised now."""
+        return False
+
+    def revise(self, cursor: Cursor) -> EpochPlan:
+        return self.plan(cursor._replace(plan=EpochPlan(cursor.plan.dataset_size)), 0)
+
+    def adopt(self, plan: EpochPlan, cursor: Cursor) -> EpochPlan:
+        """Stamps a plan that comes from a snapshot."""
+        return plan
 
     def plan(self, cursor: Cursor, position: int) -> EpochPlan:
         """The epoch of ``cursor.key``. The one before was ``cursor.plan``, left at `position`."""
@@ -70,10 +81,7 @@ class SampledOrder(Ordering):
                 f"order_sampler returned {len(order)} indices after {last.size}: "
                 "the size of an order must not change"
             )
-        return EpochPlan(last.dataset_size, order, True, None, self.stamp())
-
-    def stamp(self) -> int | None:
-        return self.sampler._stamp() if isinstance(self.sampler, WeightedOrderSampler) else None
+        return EpochPlan(last.dataset_size, order, True)
 
     def _shuffle(self, cursor: Cursor, rest: Indices) -> Indices:
         if reorder := getattr(self.sampler, "reorder", None):
@@ -90,7 +98,30 @@ class SampledOrder(Ordering):
         return permute(cursor, rest)  # A sampler that repeats or omits examples starts next epoch.
 
 
+class WeightedOrder(SampledOrder):
+    """New weights act on the first epoch of which nothing has been served."""
+
+    sampler: WeightedOrderSampler
+
+    def plan(self, cursor: Cursor, position: int) -> EpochPlan:
+        cursor = cursor._replace(
+            plan=cursor.plan._replace(sampled=False)
+        )  # Any epoch_size will do.
+        return self.adopt(super().plan(cursor, position), cursor)
+
+    def is_stale(self, cursor: Cursor) -> bool:
+        return not cursor.current_position and cursor.plan.stamp not in (
+            None,
+            self.sampler._stamp(),
+        )
+
+    def adopt(self, plan: EpochPlan, cursor: Cursor) -> EpochPlan:
+        return plan._replace(stamp=self.sampler._stamp() if cursor.shuffling else None)
+
+
 def ordering_for(sampler: OrderSampler | None) -> Ordering:
+    if isinstance(sampler, WeightedOrderSampler):
+        return WeightedOrder(sampler)
     is_plain_shuffle = (
         type(sampler) is chainer.iterators.ShuffleOrderSampler
         and vars(sampler)["_random"] is seeding.NUMPY_GLOBAL

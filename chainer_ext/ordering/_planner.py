@@ -146,14 +146,11 @@ class Planner(NamedTuple):
             return self._planned(cursor, 0)
         return cursor._replace(plan=self.ordering.replan(cursor))
 
-    def is_stale(self, cursor: Cursor) -> bool:
-        """Whether the sampler has changed before anything of its epoch was served."""
-        stamp = cursor.plan.stamp
-        return not cursor.current_position and stamp not in (None, self.ordering.stamp())
-
-    def resize(self, cursor: Cursor, dataset_size: int) -> Cursor:
-        """Follows a dataset whose length has changed."""
+    def revise(self, cursor: Cursor, dataset_size: int) -> Cursor:
+        """Follows a change of the dataset's length, or of the sampler's settings."""
         plan = cursor.plan
+        if dataset_size == plan.dataset_size:
+            return cursor._replace(plan=self.ordering.revise(cursor))
         if cursor.current_position == 0:
             return self.start(cursor, dataset_size)
         # A shuffled epoch goes on with its order, so new examples join in the next one.

@@ -99,7 +99,5 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
         if not is_loading(serializer):
             serializer("weights", self._weights.copy())
             return
-        saved = serializer("weights", None)
-        # Those of another dataset are for the iterator to refuse, or to pass over on a resize.
-        if saved is not None and numpy.shape(saved) == self._weights.shape:
+        if (saved := serializer("weights", None)) is not None:
             self.weights = saved

@@ -1,7 +1,7 @@
 """How a dataset is read: by columns, by ``__getitems__``, or one example at a time."""
 
 from chainer_ext.sources._columns import SELECTORS
-from chainer_ext.sources._held_generators import warn_of_held_generator
+from chainer_ext.sources._held_generators import holds_generator, warn_of_held_generator
 from chainer_ext.sources._loader import Loader, LoadOptions
 from chainer_ext.sources._selection import Copies, Selection
 from chainer_ext.sources._sink import BadExample, Claims, Failure, Result, Sink

@@ -23,6 +23,10 @@ def warn_of_held_generator(**roots: object) -> None:
             )
 
 
+def holds_generator(dataset: object) -> bool:
+    return bool(objects.find(dataset, _is_generator, _may_hold))
+
+
 def _is_generator(value: object) -> bool:
     kind = type(value)
     if value is seeding.NUMPY_GLOBAL or value is seeding.PYTHON_GLOBAL:

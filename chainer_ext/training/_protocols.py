@@ -16,12 +16,15 @@ class Updater(Protocol):
 
     def get_iterator(self, name: str) -> Any: ...
     def get_all_optimizers(self) -> dict[str, Any]: ...
+    def update(self) -> None: ...
     def finalize(self) -> None: ...
 
 
 class Trainer(Protocol):
     updater: Updater
     out: str
+    elapsed_time: float
+    reporter: Any
     observation: dict[str, Any]
     stop_trigger: Trigger
     #: Chainer has no public list of a trainer's extensions.

@@ -18,6 +18,7 @@ from whole_run import build, ending
 import chainer_ext
 
 SCRIPT = whole_run.__file__
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:invalid value")
 
 
 class Crash(Exception):
@@ -190,7 +191,8 @@ def test_edits_to_the_script_count(tmp_path):
     trainer = build(tmp_path, (5, "iteration"))
     parts(trainer)[0].beta1, trainer.updater.get_iterator("main").batch_size = 0.5, 7
     trainer.extend(extensions.LogReport(log_name=None), "another")
-    assert finish(trainer)[0] == [5]
+    with pytest.warns(RuntimeWarning, match="afresh: another$"):
+        assert finish(trainer)[0] == [5]
     assert (parts(trainer)[0].beta1, len(trainer.updater.get_iterator("main").indices)) == (0.5, 7)
 
 
@@ -201,6 +203,7 @@ def test_it_keeps_the_newest_and_deletes_only_its_own(tmp_path):
     at(trainer, 2, lambda: numpy.savez(tmp_path / "checkpoint-iter1.npz", mine=1))
     finish(trainer)
     names = {"checkpoint-iter1.npz", "checkpoint-iter20.npz", "checkpoint-iter22.npz"}
+    names.add(".notes-iter20.jsonl")
     assert {path.name for path in tmp_path.iterdir()} == names | {path.name for path in others}
 
 
@@ -235,7 +238,13 @@ def test_a_failed_write_names_the_file_and_leaves_the_others(tmp_path):
             finish(trainer)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert len(list(tmp_path.iterdir())) == 2
+    names = {
+        "checkpoint-iter4.npz",
+        "checkpoint-iter8.npz",
+        ".notes-iter4.jsonl",
+        ".notes-iter8.jsonl",
+    }
+    assert {path.name for path in tmp_path.iterdir()} == names
     assert finish(build(tmp_path))[0][0] == 9
 
 

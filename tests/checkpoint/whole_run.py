@@ -85,16 +85,17 @@ def run_with_kills(out, kills, chance, **options):
     command, hits = [sys.executable, __file__, str(out), json.dumps(options)], 0
     draft = Path(out, ".checkpoint-rank0.tmp")
     for number in range(kills):
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
             for _ in range(chance.randint(1, 6)):
                 assert run.stdout.readline(), "the run ended before it was killed"
             while number % 2 and not draft.exists() and run.poll() is None:
                 pass
             time.sleep(chance.uniform(0, 0.001 if number % 2 else 0.02))
             run.kill()
+            assert b"Warning" not in run.stderr.read()
         hits += draft.exists()
         draft.unlink(missing_ok=True)
-    subprocess.run(command, check=True, capture_output=True)
+    assert b"Warning" not in subprocess.run(command, check=True, capture_output=True).stderr
     return hits
 
 

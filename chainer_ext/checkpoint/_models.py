@@ -1,0 +1,179 @@
+"""The state of links and optimizers that Chainer's snapshot leaves out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import chainer
+import chainer.link_hooks
+import numpy
+
+from chainer_ext.batching import send
+from chainer_ext.checkpoint._format import CheckpointData
+from chainer_ext.checkpoint._serializers import Entries
+from chainer_ext.checkpoint._settings import optimizers_of, rules_of
+from chainer_ext.core import Serializer, nests
+from chainer_ext.training import Trainer
+
+
+def other_links(trainer: Trainer) -> dict[str, Any]:
+    """The links that the updater runs but does not save: a ``loss_func``, and replicas."""
+    function = getattr(trainer.updater, "loss_func", None)
+    found = {"loss_func": getattr(function, "__self__", function)}
+    if isinstance(trainer.updater, chainer.training.ParallelUpdater):
+        found.update({f"replicas/{k}": x for k, x in vars(trainer.updater)["_models"].items()})
+    targets = [optimizer.target for optimizer in optimizers_of(trainer).values()]
+    return {
+        name: link
+        for name, link in found.items()
+        if isinstance(link, chainer.Link) and not any(link is target for target in targets)
+    }
+
+
+def all_links(trainer: Trainer, declared: Mapping[str, object]) -> dict[str, Any]:
+    """Every link of the run, once, by the key that it is saved under."""
+    roots = {f"updater/model:{name}": x.target for name, x in optimizers_of(trainer).items()}
+    roots.update(
+        {f"chainer_ext/{k}": x for k, x in declared.items() if isinstance(x, chainer.Link)}
+    )
+    found: dict[int, tuple[str, Any]] = {}
+    for key, root in roots.items():
+        for path, link in root.namedlinks():
+            found.setdefault(id(link), (key + path.rstrip("/"), link))
+    return dict(found.values())
+
+
+def signature(trainer: Trainer) -> dict[str, str | None]:
+    """None stands for a parameter that has no shape yet."""
+    found: dict[str, str | None] = {}
+    for name, optimizer in optimizers_of(trainer).items():
+        found[f"optimizer {name}"] = type(optimizer).__name__
+        for path, p in optimizer.target.namedparams():
+            found[name + path] = None if p.array is None else f"{p.dtype}{list(p.shape)}"
+    return found
+
+
+def check_signature(trainer: Trainer, data: CheckpointData, where: object) -> None:
+    theirs, ours = data.header["model"], signature(trainer)
+    for key in {**theirs, **ours}:
+        then, now = theirs.get(key, "missing"), ours.get(key, "missing")
+        if then != now and (None not in (then, now) or "missing" in (then, now)):
+            raise ValueError(
+                f"{where} is a checkpoint of another model: {key} is {then} there, and {now} here. "
+                "Give the trainer another `out`, or delete the checkpoints"
+            )
+
+
+def has_nan(trainer: Trainer) -> bool:
+    for optimizer in optimizers_of(trainer).values():
+        for parameter in optimizer.target.params(include_uninit=False):
+            with chainer.using_device(parameter.device):
+                if parameter.xp.isnan(parameter.array).any():
+                    return True
+    return False
+
+
+def prepare_lazy_links(links: dict[str, Any], saved: Entries) -> None:
+    """Spectral normalization of a link without a size makes its vector at the first batch."""
+    for key, link in links.items():
+        for hook in link.local_link_hooks.values():
+            is_waiting = (
+                isinstance(hook, chainer.link_hooks.SpectralNormalization) and not hook._initialized
+            )
+            if is_waiting and f"{key}/{hook.vector_name}" in saved:
+                getattr(link, hook.weight_name).initialize(saved[f"{key}/{hook.weight_name}"].shape)
+                with chainer.using_device(link.device):
+                    hook._prepare_parameters(link)
+
+
+def move_persistents(links: dict[str, Any]) -> None:
+    """A value that was None, as in a batch normalization without a size, is loaded to the host."""
+    for link in links.values():
+        for name in link._persistent:
+            if isinstance(value := vars(link)[name], numpy.ndarray):
+                vars(link)[name] = link.device.send(value)
+
+
+def complete_rule_states(trainer: Trainer, saved: Entries) -> bool:
+    """Gives a state to each rule that did not load one, as it needs more than was saved."""
+    with_state = {key.rpartition("/")[0] for key in saved if not key.endswith("/t")}
+    lacking = [
+        (parameter, rule)
+        for path, parameter, rule in rules_of(trainer)
+        if rule.state is None and f"updater/optimizer:{path}" in with_state
+    ]
+    for parameter, rule in lacking:
+        is_wider = rule._use_fp32_update and parameter.dtype == numpy.float16
+        rule._state = {}
+        rule.init_state(chainer.Variable(parameter.array.astype("f")) if is_wider else parameter)
+    return bool(lacking)
+
+
+def _is_state(value: object) -> bool:
+    """Whether it is a Variable that is no Parameter, or a nest of such."""
+    return set(map(type, nests.leaves(value))) == {chainer.Variable}
+
+
+def save(
+    trainer: Trainer, links: dict[str, Any], summing: set[str], serializer: Serializer
+) -> dict[str, object]:
+    """Returns entries for the header. The optimizers in `summing` have gradients under way."""
+    recurrent: dict[str, dict[str, object]] = {}
+    for key, link in links.items():
+        for name, value in vars(link).items() if hasattr(link, "reset_state") else ():
+            if value is None or _is_state(value):
+                recurrent.setdefault(key, {})[name] = (
+                    None if value is None else _save_state(f"{key}/{name}", value, serializer)
+                )
+    for path, _, rule in rules_of(trainer):
+        if (master := getattr(rule, "_fp32_param", None)) is not None:
+            serializer(f"chainer_ext/fp32/{path}", master.array)
+    gradients = []  # The optimizers whose gradients matter: they are saved, or there are none.
+    for name, optimizer in optimizers_of(trainer).items():
+        held = {
+            path: p.grad for path, p in optimizer.target.namedparams(False) if p.grad is not None
+        }
+        if name in summing or not held:
+            gradients.append(name)
+            for path, gradient in held.items():
+                serializer(f"chainer_ext/gradients/{name}{path}", gradient)
+    return {"model": signature(trainer), "recurrent": recurrent, "gradients": gradients}
+
+
+def _save_state(key: str, nest: object, serializer: Serializer) -> object:
+    """Returns whether the nest is a tuple, and the nest with keys in place of its Variables."""
+    keys = (f"chainer_ext/recurrent/{key}/{number}" for number in itertools.count())
+
+    def save_array(variable: Any) -> str:
+        serializer(name := next(keys), variable.array)
+        return name
+
+    return type(nest) is tuple, nests.map_leaves(save_array, nest)
+
+
+def restore_recurrent(links: dict[str, Any], data: CheckpointData) -> None:
+    for key, states in data.header.get("recurrent", {}).items():
+        for name, state in states.items() if key in links else ():
+            link = links[key]
+            if state is not None:
+                arrays = nests.map_leaves(lambda x: data.arrays[x].copy(), state[1])
+                nest = nests.map_leaves(chainer.Variable, send(arrays, link.device))
+                setattr(link, name, tuple(nest) if state[0] else nest)
+            elif _is_state(getattr(link, name, None)):
+                setattr(link, name, None)
+
+
+def restore_optimizers(trainer: Trainer, data: CheckpointData) -> None:
+    for path, parameter, rule in rules_of(trainer):
+        if (master := data.arrays.get(f"chainer_ext/fp32/{path}")) is not None:
+            rule._fp32_param = chainer.Variable(parameter.device.send(master.copy()))
+    for name, optimizer in trainer.updater.get_all_optimizers().items():
+        if name in data.header.get("gradients", ()):
+            optimizer.target.cleargrads()
+            for path, parameter in optimizer.target.namedparams():
+                if (gradient := data.arrays.get(f"chainer_ext/gradients/{name}{path}")) is not None:
+                    parameter.grad = parameter.device.send(gradient.copy())
+        if hasattr(optimizer, "is_changed"):  # Or ChainerMN spends a batch on copying the weights.
+            optimizer.is_changed(optimizer.target)
