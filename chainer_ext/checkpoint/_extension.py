@@ -22,10 +22,9 @@ import chainer
 from chainer_ext.checkpoint import _generators, _models
 from chainer_ext.checkpoint._folder import CheckpointFolder
 from chainer_ext.checkpoint._format import CheckpointData, CheckpointName
-from chainer_ext.checkpoint._parts import as_serializable
+from chainer_ext.checkpoint._parts import StateCopy, as_serializable
 from chainer_ext.checkpoint._run_state import RunState
 from chainer_ext.checkpoint._self_check import SelfCheck
-from chainer_ext.checkpoint._serializers import Copier
 from chainer_ext.checkpoint._settings import optimizers_of
 from chainer_ext.checkpoint._signal_catcher import SignalCatcher
 from chainer_ext.core import Communicator, checks
@@ -155,19 +154,20 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
                 name.iteration if is_finite else data.header.get("last_finite")
             )
             self._go_on_from(trainer, name.iteration)
-        self._stop_parts = [x for x in self._state.parts() if x.identity.role == "stop_trigger"]
+        parts = [part for part in self._state.parts() if part.identity.role == "stop_trigger"]
+        self._stop_state, self._optimizers = StateCopy(parts), optimizers_of(trainer)
         self._steps: dict[str, int] = {}
         self._catcher.begin()
         return data and data.header
 
     def _go_on_from(self, trainer: Trainer, iteration: int) -> None:
         """Done alike after a save, and after a resume from it."""
-        self._saved_at, folder = iteration, self._folder
+        self._saved_at, self._optimizers, folder = iteration, optimizers_of(trainer), self._folder
         self._check = SelfCheck(folder.path / folder.name(iteration).notes, iteration)
         _generators.reseed_cupy(self._state.links(), iteration, folder.rank)
 
     def _update(self, trainer: Trainer) -> None:
-        optimizers = optimizers_of(trainer)
+        optimizers = self._optimizers
         self._steps = {name: optimizer.t for name, optimizer in optimizers.items()}
         if self._check is None:
             return self._plain_update()
@@ -177,12 +177,12 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         resumed = None if self._has_begun else self._begin(trainer)
         # The stop trigger is saved as it was before it answered, and is asked again on a resume.
         # So a finished run stops at once, unless the script has raised its limit.
-        before = Copier()
-        for part in self._stop_parts:
-            part.serialize(before)
+        self._stop_state.take()
         is_over = bool(self._stop_trigger(trainer))
         is_over |= bool(resumed) and _is_past_limit(trainer, self._stop_trigger)
         mine = is_over, self._is_due, self._catcher.caught
+        if not (any(mine) or resumed or self._communicator):
+            return False
         stops, is_due, caught = map(max, zip(*gather(self._communicator, mine)))
         if resumed and any(gather(self._communicator, self._is_other_data)):
             message = f"the checkpoints in {trainer.out} are of a run on other training data"
@@ -192,16 +192,19 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         self._is_due = False
         saves = (stops or is_due or caught) and trainer.updater.iteration > self._saved_at
         if saves:
-            self._save(trainer, before.target, bool(stops))
+            self._save(trainer, bool(stops))
         if caught:
             ends_all = all(gather(self._communicator, self._catcher.is_fatal(caught)))
             takes_note = bool(saves) and not stops and ends_all and not self._has_unknown_ranks
             self._catcher.deliver(caught, lambda: self._wind_up(trainer, takes_note))
         return bool(stops)
 
-    def _save(self, trainer: Trainer, stop_trigger: dict[str, object], is_final: bool) -> None:
+    def _save(self, trainer: Trainer, is_final: bool) -> None:
         summing = {k for k, x in optimizers_of(trainer).items() if self._steps.get(k) == x.t}
-        data, iteration = self._state.capture(stop_trigger, summing), trainer.updater.iteration
+        data, iteration = (
+            self._state.capture(self._stop_state.values, summing),
+            trainer.updater.iteration,
+        )
         data.header.update(sharded=self._is_sharded, fingerprint=self._fingerprint, final=is_final)
         self._folder.save(iteration, data, _models.has_nan(trainer), self._keep)
         self._go_on_from(trainer, iteration)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -49,6 +49,28 @@ class Part(NamedTuple):
     def copy(self, identity: Identity | None = None) -> Entries:
         self.serialize(copier := Copier(), identity)
         return on_host(copier.target)
+
+
+class StateCopy:
+    """The state of a few parts. It is taken in every iteration, so all else is done beforehand."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        self.values: dict[str, object] = {}
+        root, self._steps = Copier(self.values), list[tuple[Part, Callable[..., None], Copier]]()
+        for part in parts:
+            if hasattr(part.value, "serialize"):
+                self._steps.append((part, _call_serialize, root[part.identity.own_key]))
+            if known(part.value).state:
+                self._steps.append((part, serialize_state, root[part.identity.key]))
+
+    def take(self) -> None:
+        self.values.clear()
+        for part, serialize, copier in self._steps:
+            serialize(part.value, copier)
+
+
+def _call_serialize(value: Any, serializer: Serializer) -> None:
+    value.serialize(serializer)
 
 
 def find_parts(

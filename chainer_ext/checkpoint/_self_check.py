@@ -32,7 +32,9 @@ class SelfCheck:
         self._path, self._saved_at = path, iteration
         #: The optimizers whose next update is to be noted. Not all update in every iteration.
         self._due: set[str] = set()
-        self._own: dict[int, _Note] = {}
+        #: The file stays as it is for as long as this run agrees with it.
+        self._unwritten: list[str] = []
+        self._mode = "w"
         self._expected: dict[int, _Note] = {}
         with suppress(OSError, ValueError, TypeError):  # There are none, or a kill has cut them.
             for line in path.read_text().splitlines():
@@ -60,13 +62,15 @@ class SelfCheck:
             self._record(iteration, note)
 
     def _record(self, iteration: int, note: _Note) -> None:
-        self._own[iteration], expected = note, self._expected.get(iteration)
+        expected = self._expected.get(iteration)
+        self._unwritten.append(f"{json.dumps([iteration, note])}\n")
         if json.dumps(expected, sort_keys=True) == json.dumps(note, sort_keys=True):
             return
         is_departure = expected is not None and _is_beyond_rounding(expected, note)
-        self._expected = {}  # After any difference, even rounding grows until it is large.
-        with suppress(OSError):  # A full disk is for the next save to report.
-            self._path.write_text("".join(f"{json.dumps(line)}\n" for line in self._own.items()))
+        with suppress(OSError), self._path.open(self._mode) as file:  # A save reports a full disk.
+            file.writelines(self._unwritten)
+        # The check ends at any difference, since even rounding grows until it is large.
+        self._expected, self._unwritten, self._mode = {}, [], "a"
         if is_departure:
             checks.warn(
                 f"the resumed run departs from the interrupted one by iteration {iteration}: the "
@@ -80,7 +84,7 @@ def _numbers(link: Any) -> list[float]:
         if (gradient := parameter.grad) is not None and gradient.size:
             rounding = max(rounding, float(numpy.finfo(gradient.dtype).eps) ** 0.5)
             with chainer.using_device(parameter.device), numpy.errstate(all="ignore"):
-                wide = gradient.astype(numpy.float64)
+                wide = gradient.astype(numpy.promote_types(gradient.dtype, "f"), copy=False)
                 total, square = float(wide.sum()), float((wide * wide).sum())
                 sums[number % _GROUPS] += total / gradient.size**0.5, square**0.5
     return [rounding, *sums.ravel().tolist()]

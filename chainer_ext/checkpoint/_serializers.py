@@ -11,17 +11,24 @@ from chainer.serializers import npz
 from chainer_ext.core import Array
 
 Entries = dict[str, Array]
+_ARRAYS = chainer.get_array_types()
 
 
 class Copier(npz.DictionarySerializer):  # type: ignore[misc]
     """Keeps a copy of each value on its own device, so that it does not wait for a GPU."""
 
+    def __init__(self, target: dict[str, object] | None = None, path: str = "") -> None:
+        super().__init__(target, path)
+        self._children: dict[str, Copier] = {}
+
     def __getitem__(self, key: str) -> Copier:
-        return Copier(self.target, f"{self.path}{key.strip('/')}/")
+        if key not in self._children:
+            self._children[key] = Copier(self.target, f"{self.path}{key.strip('/')}/")
+        return self._children[key]
 
     def __call__(self, key: str, value: Any) -> Any:
         kept = value
-        if isinstance(value, chainer.get_array_types()):
+        if isinstance(value, _ARRAYS):
             with chainer.using_device(chainer.backend.get_device_from_array(value)):
                 kept = value.copy()
         self.target[self.path + key.lstrip("/")] = kept
