@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: example test test-install lint docs tox benchmark
+.PHONY: example test test-install test-gpu lint docs tox benchmark
 
 example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
@@ -11,6 +11,9 @@ test: .venv-test/ready
 
 test-install: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses 2 -m install $(ARGS)
+
+test-gpu: .venv-test/ready
+	tests/emulator/run .venv-test/bin/python -m pytest --numprocesses 2 -m gpu $(ARGS)
 
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .

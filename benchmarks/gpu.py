@@ -1,4 +1,7 @@
-"""Batches on the GPU: gathered from resident columns, and sent from the host."""
+"""Batches on the GPU: gathered from resident columns, and sent from the host.
+
+With ``--small`` it only shows that it runs.
+"""
 
 import sys
 import time
@@ -13,6 +16,7 @@ import chainer_ext
 
 Serial = chainer_ext.ToggleableShufflingSerialIterator
 stock_converter = chainer.dataset.concat_examples
+IS_SMALL = "--small" in sys.argv
 
 
 def compare(title, steps, count, goals):
@@ -21,7 +25,7 @@ def compare(title, steps, count, goals):
     for _ in range(6):
         for name, step in steps.items():
             began = time.perf_counter()
-            for _ in range(count):
+            for _ in range(1 if IS_SMALL else count):
                 step()
             synchronize()
             seconds[name].append(time.perf_counter() - began)
@@ -33,7 +37,8 @@ def compare(title, steps, count, goals):
 
 def resident():
     cupy = chainer.backends.cuda.cupy
-    x, t = cupy.ones((60_000, 784), "f"), cupy.zeros(60_000, "i")
+    size = 600 if IS_SMALL else 60_000
+    x, t = cupy.ones((size, 784), "f"), cupy.zeros(size, "i")
     dataset = chainer.datasets.TupleDataset(x, t)
     indices = map(cupy.asarray, index_batches(dataset, WORKLOADS["arrays"], True))
     stock, plain = chainer.iterators.SerialIterator(dataset, 128), Serial(dataset, 128)
@@ -54,8 +59,10 @@ def resident():
 
 def from_host():
     cupy = chainer.backends.cuda.cupy
-    options = {"n_processes": 8, "start_method": "spawn"}
-    with chainer_ext.ToggleableShufflingMultiprocessIterator(Large(), 32, **options) as iterator:
+    options = {"n_processes": 1 if IS_SMALL else 8, "start_method": "spawn"}
+    with chainer_ext.ToggleableShufflingMultiprocessIterator(
+        Large(), 2 if IS_SMALL else 32, **options
+    ) as iterator:
         steps = {
             "Chainer's converter": lambda: stock_converter(iterator.next(), 0),
             "cupy.asarray": lambda: list(

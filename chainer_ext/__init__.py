@@ -17,9 +17,10 @@ _NAMES = {
     "iterators": """MultiprocessIterator MultithreadIterator SerialIterator make_iterators
         ToggleableShufflingMultiprocessIterator ToggleableShufflingMultithreadIterator
         ToggleableShufflingSerialIterator""",
-    "ordering": """BucketOrderSampler BufferShuffleOrderSampler LengthBatchSampler
-        WeightedOrderSampler""",
+    "ordering": """BlockShuffleOrderSampler BucketOrderSampler BufferShuffleOrderSampler
+        LengthBatchSampler WeightedOrderSampler""",
     "packed": "PackedDataset pack",
+    "tools": "describe predict tune",
     "training": """AnyTrigger EpochCounter Evaluator ExponentialIntervalTrigger LoaderReport
         ShufflingEnabler""",
 }
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from chainer_ext.iterators import *  # noqa: F403
     from chainer_ext.ordering import *  # noqa: F403
     from chainer_ext.packed import PackedDataset, pack
+    from chainer_ext.tools import describe, predict, tune
     from chainer_ext.training import *  # noqa: F403
 else:
 

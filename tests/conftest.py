@@ -7,6 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+import importlib
 import multiprocessing
 import signal
 
@@ -58,6 +59,17 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("make", kinds, indirect=True)
 
 
+@pytest.fixture(params=[0, 1])
+def device(request):
+    """The number of each of two GPUs in turn."""
+    if request.param >= pytest.importorskip("cupy").cuda.runtime.getDeviceCount():
+        pytest.skip("there is only one GPU")
+    return request.param
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _has_gpu(pytest.importorskip("cupy")):
-        pytest.skip("CuPy finds no CUDA device")
+    if item.get_closest_marker("gpu"):
+        if os.environ.get("GPU_TESTS_MUST_RUN"):
+            assert _has_gpu(importlib.import_module("cupy"))
+        elif not _has_gpu(pytest.importorskip("cupy")):
+            pytest.skip("CuPy finds no CUDA device")

@@ -102,25 +102,32 @@ class ConvertedBatch:
         arrays: What the converter returned.
     """
 
-    __slots__ = ("_length", "arrays")
+    __slots__ = ("_axes", "_length", "arrays")
 
-    def __init__(self, arrays: Any, length: int) -> None:
-        self.arrays = arrays
-        self._length = length
+    def __init__(self, arrays: Any, length: int, axes: tuple[int, ...] = ()) -> None:
+        """`axes` has the number of axes of each field of an example, where that is known."""
+        self.arrays, self._length, self._axes = arrays, length, axes
 
     def __len__(self) -> int:
         return self._length
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ConvertedBatch, (self.arrays, self._length)
+        return ConvertedBatch, (self.arrays, self._length, self._axes)
 
     def __getitem__(self, rows: slice) -> ConvertedBatch:
         if not isinstance(rows, slice):
             self.__iter__()
 
         def is_column(part: object) -> bool:
-            """A list with an entry for each example is a column, as sequence models use."""
-            return isinstance(part, list) and len(part) == self._length
+            """Whether this is a list with an entry for each example, as sequence models use."""
+            if not isinstance(part, list) or len(part) != self._length:
+                return False
+            shapes = [getattr(item, "shape", ()) for item in part]
+            if any(shape[:1] != (self._length,) for shape in shapes):
+                return True
+            # As many fields as examples? Those differ in kind, or have one axis more than rows.
+            is_mixed = len({(item.dtype, item.ndim) for item in part}) > 1
+            return not is_mixed and tuple(len(shape) - 1 for shape in shapes) != self._axes
 
         def cut(leaf: Any) -> Any:
             shape = getattr(leaf, "shape", ())
@@ -132,7 +139,7 @@ class ConvertedBatch:
             return leaf[rows] if shape or is_column(leaf) else leaf
 
         arrays = nests.map_leaves(cut, self.arrays, is_column)
-        return ConvertedBatch(arrays, len(range(self._length)[rows]))
+        return ConvertedBatch(arrays, len(range(self._length)[rows]), self._axes)
 
     def __iter__(self) -> NoReturn:
         raise TypeError(

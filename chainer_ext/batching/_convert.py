@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import chainer
@@ -11,14 +13,15 @@ import numpy
 from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch, _form
 from chainer_ext.batching._devices import get_device, is_plain, send
 from chainer_ext.batching._ragged import Column, Ragged
-from chainer_ext.core import Example, Layout, nests
+from chainer_ext.core import Example, Indices, Layout, nests
 
 
 def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     """Stacks a batch into arrays, with the results of ``chainer.dataset.concat_examples``.
 
     An untouched batch from one of our iterators is not restacked row by row. If workers stacked
-    it, the arrays returned for the CPU share their memory with the batch's rows.
+    it, the arrays returned for the CPU share their memory with the batch's rows. Unlike Chainer's,
+    it also pads lists of numbers.
 
     Args:
         batch: A list of examples, or a batch from an iterator that has a ``converter``.
@@ -32,67 +35,93 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     return send(concat_rows(batch, padding), device)
 
 
-def concat_rows(rows: list[Example], padding: Example) -> Example:
+def concat_rows(
+    rows: Columns | list[Example], padding: Example, indices: Indices | None = None
+) -> Example:
+    """`indices` are those of the rows in their dataset, for the error to name."""
     stacked = rows.take_columns() if isinstance(rows, Batch) else None
-    if stacked is None and isinstance(rows, list) and rows:
+    if isinstance(rows, Columns):
+        stacked = rows
+    elif stacked is None and isinstance(rows, list) and rows:
         layout = Layout.of(rows[0])
-        found = [_stack(values) for values in layout.columns(rows) or ()]
-        if found and not any(column is None for column in found):
-            stacked = Columns(layout, found)  # type: ignore[arg-type]
-    return _concat_rows(rows, padding) if stacked is None else join_columns(stacked, padding)
+        if fields := layout.columns(rows):
+            stacked = Columns(layout, [_stack(values) for values in fields])
+    try:
+        if stacked is None:
+            return chainer.dataset.concat_examples(rows, None, padding)
+        return _join(stacked, padding)
+    except ValueError as error:
+        _name_the_odd_one(error, rows.rows() if isinstance(rows, Columns) else rows, indices)
+        raise
 
 
-def _stack(values: Sequence[Example]) -> Column | None:
-    """None unless these are numbers of one type, or arrays that are alike but for their length."""
+def _stack(values: Sequence[Example]) -> Column:
+    """Stacks NumPy's numbers of one type, and arrays that are alike but for their length."""
     first = values[0]
-    if len(set(map(type, values))) > 1:
-        return None
-    if type(first) in (bool, int, float):
-        return list(values)
     is_array = type(first) is numpy.ndarray
-    if not (is_array or isinstance(first, numpy.number)) or not is_plain(first.dtype):
-        return None
+    is_numpys = (is_array or isinstance(first, numpy.number)) and is_plain(first.dtype)
+    if not is_numpys or len(set(map(type, values))) > 1:
+        return list(values)
     forms = set(map(_form, values)) if is_array else set()
     if len(forms) < 2:
         return numpy.array(values, first.dtype)
     if len({(len(shape), shape[1:], dtype) for shape, dtype in forms}) > 1:
-        return None
+        return list(values)
     return Ragged(numpy.concatenate(values), None, numpy.array(list(map(len, values))))
 
 
-def _concat_rows(rows: Any, padding: Any) -> Any:
-    try:
-        return chainer.dataset.concat_examples(rows, None, padding)
-    except ValueError as error:
-        shapes = {tuple(getattr(leaf, "shape", ()) for leaf in nests.leaves(row)) for row in rows}
-        if len(shapes) < 2 or padding is not None:
-            raise
-        first, second = sorted(shapes)[:2]
-        raise ValueError(
-            f"cannot stack examples of unequal shapes, such as {first} and {second}: pass "
-            "padding=. If their shape changes with the epoch, give the iterator "
-            'last_batch="short" or "drop", so that no batch spans two'
-        ) from error
-
-
-def join_columns(stacked: Columns, padding: Example) -> Example:
-    """What `concat_examples` gives for rows that are stacked already."""
-    layout, columns = stacked
+def _join(stacked: Columns, padding: Example) -> Example:
+    layout, columns = stacked.layout, stacked.columns.copy()
     for i, column in enumerate(columns):
         if isinstance(column, (list, Ragged)):
             is_by_field = layout.kind and isinstance(padding, layout.kind)
             fill = padding[layout.keys[i] if layout.keys else i] if is_by_field else padding
-            is_padded = isinstance(column, Ragged) and fill is not None
-            columns[i] = column.padded(fill) if is_padded else _concat_values(list(column), fill)  # type: ignore[union-attr]
+            if isinstance(column, Ragged) and fill is not None:
+                columns[i] = column.padded(fill)
+            else:
+                columns[i] = _concat_values(list(column), fill, layout)
     return layout.join(columns)
 
 
-def _concat_values(values: list[Any], padding: Any) -> Any:
-    if not isinstance(values[0], numpy.ndarray):
-        array = numpy.asarray(values)
-        if is_plain(array.dtype):
-            return array
-    return _concat_rows(values, padding)
+def _concat_values(values: list[Example], padding: Example, layout: Layout) -> Example:
+    """What Chainer makes of one field, except that lists of numbers are padded too."""
+    is_number = isinstance(values[0], (int, float, numpy.number))
+    if is_number and is_plain((array := numpy.asarray(values)).dtype):
+        return array
+    if padding is not None and all(map(nests.is_number_list, values)):
+        lengths = numpy.array(list(map(len, values)))
+        if lengths.min() < lengths.max():
+            return Ragged(numpy.array(list(chain.from_iterable(values))), None, lengths).padded(
+                padding
+            )
+    if layout.kind is None:
+        return chainer.dataset.concat_examples(values, None, padding)
+    return chainer.dataset.concat_examples(list(zip(values)), None, (padding,))[0]
+
+
+def _name_the_odd_one(error: ValueError, rows: list[Example], indices: Indices | None) -> None:
+    """Raises a better error than NumPy's, if the rows' shapes are the cause."""
+
+    def shape(leaf: Example) -> tuple[int, ...]:
+        return (len(leaf),) if isinstance(leaf, list) else getattr(leaf, "shape", ())
+
+    shapes = [tuple(map(shape, nests.leaves(row, nests.is_number_list))) for row in rows]
+    ranking = [each for each, _ in Counter(shapes).most_common()]
+    if len(ranking) > 1:
+        # Padding cannot mend another number of axes, so such an example is the one to name.
+        axes = [[len(x) for x in each] for each in ranking]
+        odd = next((x for x, own in zip(ranking, axes) if own != axes[0]), ranking[-1])
+        row = shapes.index(odd)
+        name = (
+            f"example {row} of the batch"
+            if indices is None
+            else f"the example at index {indices[row]}"
+        )
+        raise ValueError(
+            f"cannot stack a batch in which most shapes are {ranking[0]}, but {name} has {odd}. "
+            "For unequal sizes, pass padding=. If the shape changes with the epoch, give the "
+            'iterator last_batch="short" or "drop", so that no batch spans two'
+        ) from error
 
 
 def unwrap_batch(batch: Any, device: Any = None) -> Any:

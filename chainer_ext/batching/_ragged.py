@@ -30,16 +30,34 @@ class Ragged:
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[Array]:
-        stops = self.starts + self.lengths
-        return map(self.values.__getitem__, map(slice, self.starts.tolist(), stops.tolist()))
+        values, stops = self.values, (self.starts + self.lengths).tolist()
+        return iter([values[start:stop] for start, stop in zip(self.starts.tolist(), stops)])
 
     def __reduce__(self) -> tuple[object, ...]:
         return Ragged, (self.compact().values, None, self.lengths)
 
+    @classmethod
+    def join(cls, parts: list[Ragged], places: Indices) -> Ragged:
+        """The rows of all `parts`, of which the i-th goes to row ``places[i]``."""
+        values = numpy.concatenate([part.compact().values for part in parts])
+        whole, rows = (
+            cls(values, None, numpy.concatenate([x.lengths for x in parts])),
+            places.argsort(),
+        )
+        return cls(values, whole.starts[rows], whole.lengths[rows])
+
     def compact(self) -> Ragged:
         if self._is_compact:
             return self
-        return Ragged(numpy.concatenate(list(self), dtype=self.values.dtype), None, self.lengths)
+        result = Ragged(self.values, None, self.lengths)
+        total = int(result.starts[-1] + self.lengths[-1])
+        if total * self.values.strides[0] > _LONG * len(self):
+            result.values = numpy.concatenate(list(self), dtype=self.values.dtype)
+        else:
+            places = (self.starts - result.starts).repeat(self.lengths)
+            places += numpy.arange(total)
+            result.values = self.values.take(places, 0)
+        return result
 
     def padded(self, padding: object) -> Array:
         values, longest = self.values, int(self.lengths.max())

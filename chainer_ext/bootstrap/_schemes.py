@@ -133,8 +133,9 @@ class WeightedReplacement(Replacement):
         (rows, bounds), quotas = state, self._quotas(rng)[2]
         strata = numpy.arange(len(quotas), dtype=float).repeat(quotas)
         points = numpy.minimum(strata + rng.random(len(strata)), numpy.nextafter(strata + 1, 0))
-        points.sort()  # A search in order stays in the cache. The rows are in random order already.
-        return rows[bounds.searchsorted(points, "right")]
+        order, places = points.argsort(), numpy.empty(len(points), numpy.intp)
+        places[order] = bounds.searchsorted(points[order], "right")  # In order, it stays in cache.
+        return rows[places]
 
 
 class MovingBlocks(Scheme):

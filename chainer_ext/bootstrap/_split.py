@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from chainer_ext.batching import get_device, is_gpu_array, send
 from chainer_ext.bootstrap._units import Units
 from chainer_ext.core import Example, Indices, checks, nests, seeding
-from chainer_ext.sources import as_column, is_table, take_rows
+from chainer_ext.sources import LazyColumn, as_column, as_lazy, is_lazy_array, is_table, take_rows
 
 
 class Columns:
@@ -28,7 +28,10 @@ class Columns:
                 "have {}. A list of arrays counts as a list of columns".format(*shown)
             )
         self.length: int = next(nests.leaves(lengths))
-        self.data = send(data, get_device(device))
+        device = get_device(device)
+        if device is not None and device.xp is not numpy:  # Moving a column means reading it.
+            data = nests.map_leaves(lambda x: x[:] if isinstance(x, LazyColumn) else x, data)
+        self.data = send(data, device)
 
     def __getitem__(self, rows: Indices) -> Example:
         return nests.map_leaves(lambda column: take_rows(column, rows), self.data)
@@ -37,7 +40,11 @@ class Columns:
         """Checks that there is a value for each row."""
         column = as_column(name, values)
         array = numpy.asarray(
-            column.get() if is_gpu_array(column) else column[:] if is_table(values) else column
+            column.get()
+            if is_gpu_array(column)
+            else column[:]
+            if isinstance(column, LazyColumn)
+            else column
         )
         if array.shape != (self.length,):
             raise ValueError(f"{name} must have {self.length} entries, not shape {array.shape}")
@@ -96,6 +103,8 @@ def _as_columns(name: str, value: Any) -> Any:
     """Keeps dicts, and lists or tuples of columns, as they are. Other sequences are one column."""
     if is_table(value):  # First, as one of SciPy's formats is a dict.
         return as_column(name, value)
+    if is_lazy_array(value):
+        return as_lazy(name, value)
     if isinstance(value, (dict, list, tuple)) and not value:
         raise ValueError(f"{name} must not be empty, but is {value!r}")
     if isinstance(value, dict):
@@ -116,4 +125,4 @@ def _as_columns(name: str, value: Any) -> Any:
 
 def _holds_columns(value: Any) -> bool:
     parts = [value] if is_table(value) else nests.leaves(value)
-    return any(is_table(part) or getattr(part, "ndim", 0) for part in parts)
+    return any(is_table(part) or getattr(part, "shape", ()) for part in parts)

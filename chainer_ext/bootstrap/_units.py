@@ -111,12 +111,18 @@ class Groups(Units):
         return numpy.flatnonzero(every)
 
     def hold_out(self, size: int, bits: numpy.random.PCG64) -> Indices:
-        """Groups are added for as long as that brings a stratum closer to its share of `size`."""
+        """Groups are added for as long as that brings a stratum closer to its share of `size`.
+
+        What a stratum has too few or too many is carried over to the next, in a random order.
+        """
         order, counts = self.permuted(bits, numpy.empty(0, numpy.intp)), self.tally()
-        chosen = []
-        for units in numpy.split(order, counts.cumsum()[:-1]):
-            sizes = self.sizes(units)
-            chosen.append(units[sizes.cumsum() - sizes / 2 <= size * sizes.sum() / self.length])
+        strata, chosen, owed = numpy.split(order, counts.cumsum()[:-1]), [], 0.0
+        for number in numpy.argsort(bits.random_raw(len(strata))):
+            sizes = self.sizes(units := strata[number])
+            owed += size * sizes.sum() / self.length
+            is_chosen = sizes.cumsum() - sizes / 2 <= owed
+            chosen.append(units[is_chosen])
+            owed -= sizes[is_chosen].sum()
         found = numpy.concatenate(chosen)
         return found if len(found) else order[:1]
 

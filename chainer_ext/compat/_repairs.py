@@ -156,6 +156,16 @@ _repair(
     "group = self.group.require_group(self.group.name + '/' + key)",
 )
 
+# On any stack, a deconvolution fails in backward if its input needs no gradient.
+_NEXT_LINES = """
+            gW, = convolution_2d.Convolution2DGradW(
+                self, W.shape,"""
+_repair(
+    "chainer.functions.connection.deconvolution_2d",
+    "_set_cover_all(x, W)" + _NEXT_LINES,
+    "_set_cover_all(x.shape, W.shape)" + _NEXT_LINES,
+)
+
 # On any stack, ProgressBar ignores the training_length that it is given.
 _repair(
     "chainer.training.extensions.progress_bar",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import numpy
@@ -40,9 +41,10 @@ class Requirements:
 
 def widen(value: Any) -> Any:
     """A scalar of NumPy or CuPy in 64 bits, as NumPy 1 made it when it met a Python number."""
-    is_array = isinstance(value, (numpy.generic, numpy.ndarray))
-    if (is_array or type(value).__module__.startswith("cupy")) and value.ndim == 0:
-        return value.astype(numpy.promote_types(value.dtype, numpy.int64))[()]
+    is_cupys = type(value).__module__.startswith("cupy")
+    if (is_cupys or isinstance(value, (numpy.generic, numpy.ndarray))) and value.ndim == 0:
+        with value.device if is_cupys else nullcontext():
+            return value.astype(numpy.promote_types(value.dtype, numpy.int64))[()]
     return value
 
 

@@ -10,6 +10,7 @@ from chainer_ext.core import _seeding as seeding
 from chainer_ext.core._gate import Scope, call_user_code, current_rng
 from chainer_ext.core._locks import new_lock
 from chainer_ext.core._nests import Layout
+from chainer_ext.core._progress import progress_bar
 from chainer_ext.core._serializing import SavedGenerator, is_loading, optional, whole_number
 from chainer_ext.core._settings import Settings
 from chainer_ext.core._task import EpochKey, EpochPlan, Span, Task

@@ -19,17 +19,19 @@ from chainer_ext.core._types import Array, Indices, T
 MAX_WORKERS = 4096
 MAX_PREFETCH = 2**16
 MAX_BATCH = 2**28
-MAX_EPOCHS_IN_BATCH = 2**20
+MAX_EPOCHS_IN_STEP = 2**20
+MAX_RANKS = 2**16
 MAX_EPOCH = 2**32
 
 
-def brief(value: object) -> str:
+def brief(value: object, longest: int = 200) -> str:
     """Shows a user's value in a message, without printing their data."""
     if getattr(value, "shape", ()):
         return f"a {type(value).__name__} of shape {value.shape}"  # type: ignore[attr-defined]
     shortener = reprlib.Repr()
-    shortener.maxother, shortener.maxlevel = 80, 2
-    return shortener.repr(value)[:200]
+    shortener.maxother = shortener.maxstring = longest // 2
+    shortener.maxlevel = 2
+    return shortener.repr(value)[:longest]
 
 
 def whole(name: str, value: Any, minimum: int = 1, maximum: float = math.inf) -> int:

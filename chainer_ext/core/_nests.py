@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import repeat
 from typing import Any, NamedTuple
 
+import chainer
 import numpy
 
 from chainer_ext.core._types import Example
@@ -90,6 +92,13 @@ def leaves(nest: Any, is_leaf: IsLeaf | None = None) -> Iterator[Any]:
             todo += list(part.values() if isinstance(part, dict) else part)[::-1]
 
 
+def call_with(function: Callable[..., Example], arrays: Example) -> Example:
+    """Passes a converted batch as Chainer's updaters do."""
+    if isinstance(arrays, dict):
+        return function(**arrays)
+    return function(*arrays if isinstance(arrays, tuple) else [arrays])
+
+
 def is_list(value: object) -> bool:
     return isinstance(value, list)
 
@@ -102,8 +111,12 @@ def is_number_list(value: object) -> bool:
 
 def detach(example: Example, copy_leaf: Callable[[Example], Example] | None = None) -> Example:
     """A copy of `example`, safe from a dataset that refills its memory."""
+
+    def copy_one(leaf: Example) -> Example:
+        return copy.copy(leaf) if type(leaf) is list else (copy_leaf or _copy)(leaf)
+
     try:
-        return map_leaves(copy_leaf or _copy, example)
+        return map_leaves(copy_one, example, is_number_list)
     except Exception:  # It holds itself, or a container that cannot be assigned to.
         return _copy(example)
 
@@ -112,6 +125,7 @@ def _copy(leaf: Example) -> Example:
     if isinstance(leaf, numpy.ndarray) and not leaf.dtype.hasobject:
         return leaf.copy("K")
     try:
-        return copy.deepcopy(leaf)
+        with leaf.device if isinstance(leaf, chainer.backends.cuda.ndarray) else nullcontext():
+            return copy.deepcopy(leaf)
     except Exception:  # A handle, a lock or a module is shared.
         return leaf

@@ -115,9 +115,9 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     def __getitem__(self, index: Any) -> Any:
         if self.elapsed_epochs > self._own_epoch and self._changes_each_epoch:
             checks.warn(
-                f"{type(self).__name__}.on_epoch_end() has not run for this epoch, because the "
-                "iterator cannot find the dataset inside its wrapper. Keep it in an attribute of "
-                "the wrapper, or use prepare_epoch()"
+                f"{type(self).__name__}.on_epoch_end() has not run for this epoch. If the "
+                "dataset is inside a wrapper, keep it in an attribute of that, or use "
+                "prepare_epoch(). In an evaluation, name the iterator in an EpochCounter"
             )
         return super().__getitem__(index)
 

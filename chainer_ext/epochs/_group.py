@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 from chainer_ext.core import Scope, Serializer, call_user_code, checks, is_loading, objects
 from chainer_ext.epochs._dataset import EpochDataset
 
@@ -11,10 +13,15 @@ def is_indexable(value: object) -> bool:
     return hasattr(type(value), "__getitem__")
 
 
+#: The groups of the iterators that repeat, for as long as those live.
+_training: weakref.WeakSet[EpochGroup] = weakref.WeakSet()
+
+
 class EpochGroup:
     """The `EpochDataset`s found in a dataset."""
 
     def __init__(self, dataset: object) -> None:
+        self._is_evaluated = False
         found = objects.find(dataset, lambda x: issubclass(type(x), EpochDataset), is_indexable)
         self.members: list[EpochDataset] = [each.value for each in found]
         #: Whether a member overrides ``on_epoch_end``.
@@ -31,6 +38,11 @@ class EpochGroup:
         for member in self.prepares:
             call_user_code(Scope("prepare", (), epoch, rank), getattr, member, "epoch_state")
 
+    def set_repeat(self, repeat: bool) -> None:
+        """A one-pass iterator ends no epoch of a dataset that a repeating one reads."""
+        self._is_evaluated = not repeat
+        (_training.add if repeat and self.members else _training.discard)(self)
+
     def shard(self) -> None:
         for member in self.members:
             member._is_sharded = True
@@ -43,8 +55,11 @@ class EpochGroup:
         return [(member._revision, member.seed) for member in self.members]
 
     def catch_up(self, epochs: int) -> None:
+        groups = list(_training) if self._is_evaluated and self.members else ()
+        trained = {id(member) for group in groups for member in group.members}
         for member in self.members:
-            member._catch_up(epochs)
+            if id(member) not in trained:
+                member._catch_up(epochs)
 
     def warn_if_ahead(self, epochs: int) -> None:
         for member in self.members:

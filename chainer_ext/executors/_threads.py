@@ -7,10 +7,12 @@ example holds up one thread only. The caller takes no lock that Ctrl-C could lea
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from queue import SimpleQueue
 
@@ -18,6 +20,7 @@ from chainer_ext.core import Settings, Task, background, gate
 from chainer_ext.executors._executor import (
     FINALIZED,
     GRACE,
+    PATIENCE,
     TICK,
     PrefetchingExecutor,
     warn_of_stall,
@@ -86,6 +89,10 @@ class ThreadExecutor(PrefetchingExecutor):
         self._n_threads, self._prefetch = n_threads, prefetch
         self._closed = False
         self._start_afresh()
+        _executors.add(self)
+        # Registered anew, so that it runs before the exit handlers of the dataset's libraries.
+        atexit.unregister(_end_all)
+        atexit.register(_end_all)
 
     def _start_afresh(self) -> None:
         self._owner = os.getpid()
@@ -102,6 +109,7 @@ class ThreadExecutor(PrefetchingExecutor):
             name = f"chainer_ext-loader-{len(self._threads)}"
             thread = threading.Thread(None, _serve, name, (self._calls,), daemon=True)
             self._threads.append(thread)
+            _threads.add(thread)
             thread.start()
         request = _Request(task, settings, self.loader, self._n_threads, len(self._queue))
         self._queue.append(request)
@@ -149,7 +157,22 @@ class ThreadExecutor(PrefetchingExecutor):
             return
         self._cancel()
         self._dismiss()
-        deadline = time.monotonic() + patience
-        for thread in self._threads:
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
+        _join(self._threads, patience)
+
+
+def _join(threads: list[threading.Thread], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+_executors: weakref.WeakSet[ThreadExecutor] = weakref.WeakSet()
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+
+def _end_all() -> None:
+    """Python stops daemon threads wherever they are, which crashes or hangs a C library."""
+    for executor in list(_executors):
+        executor.close(0)
+    _join(list(_threads), PATIENCE)

@@ -60,7 +60,7 @@ def join_ranks(shard: Shard | None, seed: int | None, dataset: Dataset) -> tuple
     if shard is None:
         return 0, 1, seeding.resolve(seed)
     if isinstance(shard, (tuple, list)) and len(shard) == 2:
-        size = checks.whole("the size of shard", shard[1])
+        size = checks.whole("the size of shard", shard[1], 1, checks.MAX_RANKS)
         rank = checks.whole("the rank of shard", shard[0], 0, size - 1)
         if seed is None:
             raise ValueError("shard=(rank, size) needs seed=, the same on every rank")

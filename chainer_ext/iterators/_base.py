@@ -33,7 +33,7 @@ from chainer_ext.iterators._arguments import Shard, conflict, join_ranks, make_p
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Pipeline
 from chainer_ext.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
-from chainer_ext.sources import Loader, LoadOptions, warn_of_held_generator
+from chainer_ext.sources import Loader, LoadOptions, by_rows, warn_of_held_generator
 
 
 class _default_property(Generic[T]):
@@ -59,6 +59,8 @@ class ToggleableShuffling:
     _served: list[Span] | Indices | None = None
     _pipeline: Pipeline | None = None
     _finalized = False
+    _dataset: Dataset
+    _epoch_datasets: EpochGroup
 
     def __init__(
         self,
@@ -89,7 +91,7 @@ class ToggleableShuffling:
         on_error = checks.one_of("on_error", on_error, ("raise", "skip", "replace"))
         self._errors = ErrorLog(on_error, checks.whole("max_errors", max_errors, 0), set())
         self._is_sharded = shard is not None
-        if self._is_sharded and on_error == "skip":
+        if self._is_sharded and on_error == "skip" and repeat:
             raise ValueError(
                 'on_error="skip" would put the ranks of shard out of step: use "replace"'
             )
@@ -266,6 +268,8 @@ class ToggleableShuffling:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _cursor_lock=new_lock())
+        self._epoch_datasets = copy.copy(self._epoch_datasets)
+        self._epoch_datasets.set_repeat(self._repeat)
 
     @_default_property
     def seed(self) -> int:
@@ -305,7 +309,8 @@ class ToggleableShuffling:
 
     @repeat.setter
     def repeat(self, value: bool) -> None:
-        self._planner = self._planner._replace(repeat=value)
+        self._repeat, self._planner = value, self._planner._replace(repeat=value)
+        self._epoch_datasets.set_repeat(value)
 
     @property
     def batch_size(self) -> int | None:
@@ -320,23 +325,33 @@ class ToggleableShuffling:
 
     @property
     def dataset(self) -> Any:
-        return self._loader.dataset
+        return self._dataset
 
     @dataset.setter
     def dataset(self, dataset: Dataset) -> None:
-        self._check_dataset(dataset)
+        rows = by_rows("dataset", dataset)
+        self._check_dataset(rows)
         warn_of_held_generator(dataset=dataset, converter=self._options.converter)
         with self._cursor_lock:
             self._close(PATIENCE)
             self._epoch_datasets = datasets = EpochGroup(dataset)
+            datasets.set_repeat(self._repeat)
             if self._is_sharded:
                 datasets.shard()
-            self._loader = Loader(dataset, self._options, datasets.changes_each_epoch)
+            self._dataset = dataset
+            self._loader = Loader(rows, self._options, datasets.changes_each_epoch)
+
+    def _draw_as_rank_0(self) -> None:
+        """For work whose result all ranks must agree on. Call it before the first batch."""
+        self._options = self._options._replace(rank=0)
+        changes = self._epoch_datasets.changes_each_epoch
+        self._loader = Loader(self._loader.dataset, self._options, changes)
 
     def _check_dataset(self, dataset: Dataset) -> None:
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise TypeError(
-                f"dataset must have __len__ and __getitem__, but is {checks.brief(dataset)}"
+                f"dataset must have __len__ and __getitem__, but is {checks.brief(dataset)}. "
+                "For a generator or a stream, pass chainer_ext.pack(dataset)"
             )
 
     @property

@@ -42,7 +42,8 @@ def make_iterators(
         last_batch: See `SerialIterator`.
         n_processes: The workers of each iterator. None or 0 gives serial iterators.
         n_threads: The threads of each iterator, in place of processes.
-        options: For both iterators, such as ``seed`` and ``converter``.
+        options: For both iterators, such as ``seed`` and ``converter``. Under
+            ``on_error="replace"``, the test iterator skips.
     """
     kind: Any = ToggleableShufflingSerialIterator
     if n_processes is not None and checks.whole("n_processes", n_processes, minimum=0):
@@ -69,6 +70,8 @@ def make_iterators(
     )
     if test is None:
         return train_iterator, None
+    if options.get("on_error") == "replace":  # A spare would count twice in an evaluation.
+        options["on_error"] = "skip"
     return train_iterator, kind(_as_dataset("test", test), test_batch_size, False, False, **options)
 
 

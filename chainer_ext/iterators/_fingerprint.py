@@ -37,7 +37,7 @@ class Fingerprint(TypedDict):
 
 def fingerprint(iterator: ToggleableShuffling, seeds: Sequence[int] = ()) -> Fingerprint:
     """That of the iterator's dataset, read as if it had these `seeds`. Nothing is changed."""
-    dataset, members = iterator.dataset, iterator._epoch_datasets.members
+    dataset, members = iterator._loader.dataset, iterator._epoch_datasets.members
     own = [member.seed for member in members]
     seeds = list(seeds if len(seeds) == len(own) else own)
     found = Fingerprint(length=len(dataset), seeds=seeds, examples=[])
@@ -81,7 +81,6 @@ def summaries_differ(some: Sequence[Summary | None], others: Sequence[Summary | 
 
 
 def summarize(examples: Sequence[Example]) -> list[Summary]:
-    weights = numpy.random.RandomState(0).standard_normal(_FLOATS)
     summaries = []
     for example in examples:
         checksum, sums = 0, []
@@ -90,7 +89,10 @@ def summarize(examples: Sequence[Example]) -> list[Summary]:
                 rounding = max(1e-4, 8 * float(numpy.finfo(value.dtype).eps))
                 some = value.flat[:: value.size // _FLOATS + 1]
                 some = numpy.nan_to_num(some.real + some.imag, posinf=0, neginf=0).astype(float)
-                sums += [float(some @ weights[: len(some)]), rounding * float(some @ some) ** 0.5]
+                sums += [
+                    float(some @ numpy.random.RandomState(0).standard_normal(len(some))),
+                    rounding * float(some @ some) ** 0.5,
+                ]
                 value = f"floats{value.shape}"
             elif isinstance(value, numpy.ndarray):
                 is_whole = value.dtype.kind in "biu"  # Their width is no difference.

@@ -6,6 +6,10 @@ from chainer_ext.ordering._labels import Labels
 from chainer_ext.ordering._lengths import LengthBatchSampler
 from chainer_ext.ordering._orders import OrderSampler, ordering_for
 from chainer_ext.ordering._planner import Planner, Step
-from chainer_ext.ordering._samplers import BucketOrderSampler, BufferShuffleOrderSampler
+from chainer_ext.ordering._samplers import (
+    BlockShuffleOrderSampler,
+    BucketOrderSampler,
+    BufferShuffleOrderSampler,
+)
 from chainer_ext.ordering._spares import most_spares, with_spares
 from chainer_ext.ordering._weighted import WeightedOrderSampler

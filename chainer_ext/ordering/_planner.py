@@ -50,6 +50,15 @@ class Planner(NamedTuple):
 
     def skip(self, cursor: Cursor, steps: int) -> Step:
         """Passes over whole steps, in which no batch is this rank's."""
+        plan = cursor.plan
+        batches = (
+            plan.size / self.batch_size if plan.cuts is None else len(plan.cuts)
+        )  # An epoch's.
+        batches = batches if self.last_batch == "wrap" else max(batches, 1)
+        if self.repeat and steps * self.n_ranks > batches * checks.MAX_EPOCHS_IN_STEP:
+            raise ValueError(
+                f"skip({steps + 1}) would pass more than {checks.MAX_EPOCHS_IN_STEP:,} epochs"
+            )
         return self._advance(cursor, False, [], steps * self.n_ranks, 0, 0)
 
     def next_epoch(self, step: Step, dataset_size: int, *, is_forecast: bool = False) -> Step:
@@ -126,10 +135,10 @@ class Planner(NamedTuple):
         size = cursor.plan.size
         wraps = self.repeat and self.last_batch == "wrap"
         built = self.batch_size if wraps else min(self.batch_size, size)
-        if size and built > min(checks.MAX_BATCH, checks.MAX_EPOCHS_IN_BATCH * size):
+        if size and built > min(checks.MAX_BATCH, checks.MAX_EPOCHS_IN_STEP * size / self.n_ranks):
             raise ValueError(
                 f"batch_size={self.batch_size} is too large: a batch may hold "
-                f"{checks.MAX_BATCH:,} examples, from {checks.MAX_EPOCHS_IN_BATCH:,} epochs"
+                f"{checks.MAX_BATCH:,} examples, from {checks.MAX_EPOCHS_IN_STEP:,} epochs"
             )
         if self.repeat and size == 0:
             raise ValueError("an iterator that repeats needs examples, but the epoch's size is 0")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import chainer
 import numpy
 from numpy.typing import ArrayLike
@@ -10,7 +12,7 @@ from chainer_ext.core import Indices, checks
 
 
 class SizedSampler:
-    """A sampler that holds a value for each example."""
+    """A sampler that is made for a dataset of one size."""
 
     _VALUES = "lengths"
 
@@ -22,7 +24,8 @@ class SizedSampler:
 class BufferShuffleOrderSampler(chainer.iterators.OrderSampler):  # type: ignore[misc]
     """The order in which examples leave a shuffle buffer that is filled in index order.
 
-    No example comes more than ``buffer_size - 1`` places early, which keeps reads from disk local.
+    No example comes more than ``buffer_size - 1`` places early. Some come far later, so for reads
+    that must stay local there is `BlockShuffleOrderSampler`.
     """
 
     def __init__(self, buffer_size: int) -> None:
@@ -85,3 +88,55 @@ class BucketOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # type:
         ranked = body[numpy.lexsort((self.lengths[body], pools.repeat(self.batch_size)))]
         body[:] = ranked.reshape(count, self.batch_size)[numpy.random.permutation(count)].ravel()
         return order
+
+
+class BlockShuffleOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # type: ignore[misc]
+    """Shuffles, but keeps reads local: a cache of `window` blocks loads each block once an epoch.
+
+    Each epoch takes the blocks in a new order, `window` at a time, and shuffles their examples.
+
+    Args:
+        block_size: The consecutive examples in a block, or a list with the size of each block.
+        window: How many blocks are mixed. More shuffles better, and needs a larger cache.
+    """
+
+    def __init__(self, block_size: int | ArrayLike, window: int = 8) -> None:
+        self.window = checks.whole("window", window)
+        self.block_size: Any = numpy.asarray(block_size)
+        if not self.block_size.ndim:
+            self.block_size = checks.whole("block_size", block_size)
+        elif (
+            self.block_size.ndim > 1
+            or self.block_size.dtype.kind not in "iu"
+            or self.block_size.min(initial=0) < 0
+        ):
+            raise ValueError(
+                f"block_size must be a size or a list of sizes, not {checks.brief(block_size)}"
+            )
+
+    def _check_size(self, size: int) -> None:
+        if not isinstance(self.block_size, int) and (total := self.block_size.sum()) != size:
+            raise ValueError(f"the sizes in block_size add up to {total} for {size} examples")
+
+    def __call__(self, current_order: Indices, current_position: int) -> Indices:
+        self._check_size(len(current_order))
+        return self._arrange(numpy.arange(len(current_order)), False)
+
+    def reorder(self, indices: Indices) -> Indices:
+        """Orders the rest of an epoch. The blocks that are partly served, so loaded, come first."""
+        return self._arrange(indices, True)
+
+    def _arrange(self, indices: Indices, is_rest: bool) -> Indices:
+        order: Indices = numpy.random.permutation(indices)
+        sizes = self.block_size
+        blocks = (
+            order // sizes
+            if isinstance(sizes, int)
+            else sizes.cumsum().searchsorted(order, "right")
+        )
+        counts = numpy.bincount(blocks)
+        is_begun = is_rest & (counts < (sizes if isinstance(sizes, int) else sizes[: len(counts)]))
+        waiting = numpy.random.permutation(numpy.flatnonzero((counts > 0) & ~is_begun))
+        windows = numpy.zeros(len(counts), numpy.min_scalar_type(len(counts)))
+        windows[waiting] = numpy.arange(len(waiting)) // self.window + 1
+        return order[numpy.argsort(windows[blocks], kind="stable")]

@@ -5,13 +5,12 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import Any
 
 import chainer
 import numpy
 
-from chainer_ext.core import Example, Indices, Layout, checks, nests
-from chainer_ext.packed._format import Field, open_folder
+from chainer_ext.core import Array, Example, Indices, Layout, checks, nests
+from chainer_ext.packed._format import Contents, open_folder
 from chainer_ext.sources import SELECTORS, Copies, Selection
 
 
@@ -23,19 +22,19 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._set_up(*open_folder(Path(path).absolute()))
+        self._set_up(open_folder(Path(path).absolute()))
 
-    def _set_up(self, structure: Any, fields: list[Field], length: int) -> None:
-        """`structure` is an example with the number of each field in place of its value."""
-        self._structure, self._fields, self._length = structure, fields, length
+    def _set_up(self, contents: Contents) -> None:
+        self._structure, self._fields, self._length, self._origin = contents
+        structure, fields = contents[:2]
         layout = Layout.of(structure)
         is_flat = fields and list(layout.split(structure)) == list(range(len(fields)))
         self._layout = layout if is_flat else None
 
     @classmethod
-    def _in_memory(cls, structure: Any, fields: list[Field], length: int) -> PackedDataset:
+    def _of(cls, contents: Contents) -> PackedDataset:
         dataset = cls.__new__(cls)
-        dataset._set_up(structure, fields, length)
+        dataset._set_up(contents)
         return dataset
 
     def __len__(self) -> int:
@@ -47,12 +46,42 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     @property
     def lengths(self) -> Indices:
-        """Shape (n, k): a column for each array whose length varies, for `LengthBatchSampler`."""
-        ragged = [f.offsets for f in self._fields if f.kind == "array" and f.offsets is not None]
-        lengths = numpy.empty((self._length, len(ragged)), numpy.intp)
-        for column, offsets in zip(lengths.T, ragged):
-            numpy.subtract(offsets[1:], offsets[:-1], out=column)
-        return lengths
+        """Shape (n, k): the ``len`` of each array whose size varies, for `LengthBatchSampler`."""
+        columns = [
+            numpy.diff(offsets) if shapes is None else shapes[:, 0]
+            for kind, _, offsets, shapes in self._fields
+            if kind == "array" and offsets is not None
+        ]
+        return numpy.stack(columns, 1) if columns else numpy.empty((self._length, 0), numpy.intp)
+
+    def values(self, field: str | int | None = None) -> Array:
+        """One field's examples end to end. The array is read-only, and nothing is copied.
+
+        Text comes as its UTF-8 bytes, and arrays that vary along several axes come flattened.
+
+        Args:
+            field: A key or a position in the examples, or None if they are bare values.
+        """
+        try:
+            number = self._structure if field is None else self._structure[field]
+            kind, values, offsets, _ = self._fields[number]
+        except (LookupError, TypeError):
+            layout = Layout.of(self._structure)
+            choices = (
+                layout.keys or range(len(layout.split(self._structure))) if layout.kind else [None]
+            )
+            raise ValueError(
+                f"field must be one of {checks.brief(list(choices))}, and hold no tuple or dict, "
+                f"but is {field!r}"
+            ) from None
+        is_stacked = kind == "array" and offsets is None and values.ndim > 1
+        view = (
+            values.reshape(len(values) * values.shape[1], *values.shape[2:])
+            if is_stacked
+            else values[:]
+        )
+        view.flags.writeable = False
+        return view
 
     def _select(self, rows: Indices) -> Selection | None:
         is_inside = rows.view(numpy.uintp).max() < self._length

@@ -6,7 +6,9 @@ import errno
 import os
 import shutil
 import struct
+import tempfile
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,7 +16,7 @@ import numpy
 
 from chainer_ext.files import flush_folder
 from chainer_ext.packed._dataset import PackedDataset
-from chainer_ext.packed._format import DESCRIPTION, describe, file_names
+from chainer_ext.packed._format import DESCRIPTION, Origin, describe, file_names
 from chainer_ext.packed._packer import HEADER, Packer
 
 
@@ -28,7 +30,10 @@ class FolderPacker(Packer):
         self._draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
         #: The nearest folder that exists. Those below it are made at the end.
         self._home = next(folder for folder in path.parents if folder.exists())
-        self._open_files.callback(shutil.rmtree, self._draft, ignore_errors=True)
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        shutil.rmtree(self._draft, ignore_errors=True)
 
     def _refuse_existing(self) -> None:
         if os.path.lexists(self._path):
@@ -37,29 +42,34 @@ class FolderPacker(Packer):
 
     def _new_file(self) -> IO[bytes]:
         try:
-            file = open(os.open(self._home, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")  # noqa: SIM115
+            file = open(os.open(self._home, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")  # noqa: SIM115
         except OSError:  # A network file system has no nameless files.
             self._draft.mkdir(parents=True, exist_ok=True)
-            file = open(self._draft / uuid.uuid4().hex, "wb")  # noqa: SIM115
+            file = open(self._draft / uuid.uuid4().hex, "w+b")  # noqa: SIM115
         return self._open_files.enter_context(file)
 
-    def finish(self) -> PackedDataset:
+    def scratch_file(self) -> IO[bytes]:
+        return self._open_files.enter_context(tempfile.TemporaryFile(dir=self._home))
+
+    def finish(self, origin: Callable[[], Origin | None]) -> PackedDataset:
+        written = [(writer.kind, writer.finish(self.length)) for writer in self._writers]
+        fields = [(kind, arrays[0].dtype, arrays[0].shape, len(arrays)) for kind, arrays in written]
+        description = describe(self._structure, fields, self.length, origin())
         self._draft.mkdir(parents=True, exist_ok=True)
-        entries = []
-        for number, writer in enumerate(self._writers):
-            forms = writer.forms(self._length)
-            entries.append((writer.kind, *forms[0], len(forms) == 2))
-            for file, name, form in zip(writer.files, file_names(number), forms):
+        for number, (_, arrays) in enumerate(written):
+            for (file, dtype, shape), name in zip(arrays, file_names(number)):
                 file.seek(0)
-                file.write(_header(*form))
+                file.write(_header(dtype, shape))
                 _flush(file)
-                os.link(
-                    f"/proc/self/fd/{file.fileno()}", self._draft / name, src_dir_fd=file.fileno()
-                )
-        for named in self._draft.glob("[0-9a-f]" * 32):
-            named.unlink()
+                if isinstance(file.name, int):
+                    os.link(f"/proc/self/fd/{file.name}", self._draft / name, src_dir_fd=file.name)
+                else:
+                    os.rename(file.name, self._draft / name)
+        self._open_files.close()
+        for unused in self._draft.glob("[0-9a-f]" * 32):
+            unused.unlink()
         with open(self._draft / DESCRIPTION, "wb") as file:
-            file.write(describe(self._structure, entries, self._length).encode())
+            file.write(description.encode())
             _flush(file)
         flush_folder(self._draft)
         self._refuse_existing()

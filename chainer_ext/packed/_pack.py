@@ -1,56 +1,98 @@
-"""Reads a dataset once, into a `PackedDataset`."""
+"""Reads a corpus once, into a `PackedDataset`."""
 
 from __future__ import annotations
 
 import os
-import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
-from chainer_ext.core import Dataset, checks
-from chainer_ext.iterators import MultiprocessIterator, SerialIterator
+from chainer_ext.core import Example, checks
+from chainer_ext.files import locked
+from chainer_ext.iterators import summaries_differ
 from chainer_ext.packed._dataset import PackedDataset
 from chainer_ext.packed._folder_packer import FolderPacker
+from chainer_ext.packed._indexed import IndexedCorpus, is_indexed
 from chainer_ext.packed._packer import Packer
+from chainer_ext.packed._streams import IterableCorpus, StreamedCorpus
 from chainer_ext.sources import as_column
 
-_BATCH_BYTES = 4 << 20
-_MOST_EXAMPLES = 2048
+_Corpus = Union[IndexedCorpus, StreamedCorpus]
 
 
 def pack(
-    dataset: Dataset, path: str | os.PathLike[str] | None = None, *, n_processes: int | None = None
+    dataset: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    n_processes: int | None = None,
+    read: Callable[[Any], Iterable[Example]] | None = None,
+    exist_ok: bool = False,
+    on_error: str = "raise",
 ) -> PackedDataset:
-    """Reads `dataset` once, in workers, and keeps its examples as flat columns.
+    """Reads `dataset` once, and keeps its examples as flat columns.
 
-    Use it to decode once instead of every epoch, and to keep workers small over lists of objects.
+    Examples are arrays, numbers, lists of numbers, strings and bytes, alone or in tuples or dicts.
 
     Args:
-        dataset: Its examples are arrays, numbers, strings and bytes, alone or in tuples or dicts.
-            Only the first axis of an array may vary.
-        path: A folder to write, which must not exist. None keeps the columns in memory.
+        dataset: An indexed dataset, which workers read; any other iterable, which this process
+            reads; or, with `read`, a list of files or of anything else.
+        path: A folder to write. None keeps the columns in memory.
         n_processes: By default, one for each usable CPU. 0 reads in this process.
+        read: Yields the examples of one item of `dataset`. Workers read the items side by side.
+        exist_ok: Opens the folder if it is there, and raises a ``ValueError`` if it was packed
+            from something else. Of several jobs, one builds it and the others wait.
+        on_error: ``"skip"`` leaves out an example of an indexed dataset that raises.
     """
-    from tqdm import tqdm
+    if n_processes is not None:
+        n_processes = checks.whole("n_processes", n_processes, 0, checks.MAX_WORKERS)
+    corpus = _corpus(
+        dataset, read, n_processes, checks.one_of("on_error", on_error, ("raise", "skip"))
+    )
+    if path is None:
+        return _build(corpus, Packer())
+    folder = Path(path).absolute()
+    if not exist_ok:
+        return _build(corpus, FolderPacker(folder))
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with locked(folder.with_name(f".{folder.name}.lock")):
+            try:
+                return _build(corpus, FolderPacker(folder))
+            except OSError:
+                if not folder.exists():  # If it does, another job has built it meanwhile.
+                    raise
+    packed = PackedDataset(folder)
+    then = packed._origin
+    now = then and corpus.origin()
+    if (
+        then
+        and now
+        and (then["name"] != now["name"] or summaries_differ(then["examples"], now["examples"]))
+    ):
+        raise ValueError(f"{folder} was packed from other data: delete it, or give another path")
+    return packed
 
-    # tqdm's own thread would be there at the fork, and its own lock would fix the start method.
-    progress_bar = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": threading.RLock()})
-    dataset = as_column("dataset", dataset)
-    if n_processes is not None and not checks.whole("n_processes", n_processes, 0):
-        iterator: Any = SerialIterator(dataset, 4, False, False, seed=0)
-    else:
-        iterator = MultiprocessIterator(dataset, 4, False, False, n_processes, seed=0)
-    if not len(dataset):
+
+def _corpus(dataset: Any, read: Any, n_processes: int | None, on_error: str) -> _Corpus:
+    dataset = as_column("dataset", dataset) if read is None else dataset
+    if read is None and is_indexed(dataset):
+        return IndexedCorpus(dataset, n_processes, on_error)
+    if on_error == "skip":
+        raise ValueError('on_error="skip" needs an indexed dataset: catch errors where you read')
+    if read is None and isinstance(dataset, Iterable):
+        return IterableCorpus(dataset)
+    if read is None:
+        raise TypeError(f"dataset must be indexed or iterable, but is {checks.brief(dataset)}")
+    if isinstance(dataset, (str, bytes)) or not isinstance(dataset, Iterable):
+        raise TypeError(f"with read=, dataset must be a list of items, not {checks.brief(dataset)}")
+    if not (items := list(dataset)):
         raise ValueError("dataset is empty, so there is nothing to pack")
-    iterator.set_epoch(0)  # So that reading it ends no epoch of the dataset.
-    packer = Packer() if path is None else FolderPacker(Path(path).absolute())
-    with packer, iterator, progress_bar(total=len(dataset), desc="pack", unit="example") as bar:
-        for batch in iterator:
-            before = packer.size
-            packer.extend(list.copy(batch))
-            bar.update(len(batch))
-            fitting = len(batch) * _BATCH_BYTES // (packer.size - before + 1)
-            size = max(min(fitting, _MOST_EXAMPLES, len(dataset) // 16), 1)
-            if not size / 4 <= len(batch) <= size * 4:  # A change drops what was loaded ahead.
-                iterator.batch_size = size
-        return packer.finish()
+    return StreamedCorpus(items, checks.callable_or_none("read", read), n_processes)
+
+
+def _build(corpus: _Corpus, packer: Packer) -> PackedDataset:
+    with packer:
+        corpus.pour(packer)
+        if not packer.length:
+            raise ValueError("dataset is empty, so there is nothing to pack")
+        return packer.finish(corpus.origin)

@@ -1,120 +1,126 @@
-"""Appends batches of examples to flat columns."""
+"""Appends chunks to flat columns in memory."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import IO, Any, NamedTuple
 
 import numpy
 
-from chainer_ext.core import Array, Example, Layout, checks, nests
+from chainer_ext.core import Array, Example, nests
+from chainer_ext.packed._chunks import Chunk, Where, columns, unlike, widen
 from chainer_ext.packed._dataset import PackedDataset
-from chainer_ext.packed._format import NUMBERS, Field
+from chainer_ext.packed._format import Contents, Field, Origin
 from chainer_ext.packed._memory import MemoryFile
 
 HEADER = 4096  # Bytes kept free for the header of a .npy file, whose shape is known last.
-_KINDS: dict[type, str] = {
-    **{kind: kind.__name__ for kind in (bool, int, float, complex, str, bytes)},
-    **{numpy.str_: "str", numpy.bytes_: "bytes", numpy.ndarray: "array", numpy.memmap: "array"},
-}
-#: The kind of a value, its dtype, and its shape with None for the first axis of an array.
-_Form = tuple[Any, ...]
+_INT64 = numpy.dtype("<i8")
 
 
-def _form(value: Example) -> _Form:
-    kind = _KINDS.get(type(value)) or ("scalar" if isinstance(value, numpy.generic) else None)
-    if kind not in ("array", "scalar"):
-        return (kind,)
-    if value.dtype.hasobject or not value.dtype.itemsize:
-        return (None,)
-    return (kind, value.dtype, value.shape[1:]) if value.ndim else (kind, value.dtype)
+class Written(NamedTuple):
+    """An array that lies in a file, after `HEADER`."""
 
-
-def _is_value(value: Example) -> bool:
-    return type(value) not in (tuple, dict)
-
-
-def _show(value: Example) -> str:
-    if type(value) is numpy.ndarray:
-        return f"a ndarray of dtype {value.dtype} and shape {value.shape}"
-    if type(value) is dict:
-        return f"a dict with keys {checks.brief(list(value))}"
-    return f"a tuple of {len(value)}" if type(value) is tuple else f"a {type(value).__name__}"
-
-
-def _unlike(index: int, value: Example, first: str) -> TypeError:
-    if type(value) in (tuple, dict) or _form(value)[0]:
-        return TypeError(
-            f"the example at index {index} has {_show(value)} where the first has {first}: only "
-            "the first axis of an array may vary in a packed dataset"
-        )
-    return TypeError(
-        f"the example at index {index} has {_show(value)}, but pack keeps only arrays, numbers, "
-        "strings and bytes, alone or in tuples or dicts"
-    )
+    file: Any
+    dtype: numpy.dtype[Any]
+    shape: tuple[int, ...]
 
 
 class _FieldWriter:
-    def __init__(self, first: Example, new_file: Callable[[], Any]) -> None:
-        self._form, self._first = _form(first), _show(first)
-        self.kind, *rest = self._form
-        if self.kind is None:
-            raise _unlike(0, first, "")
-        self._dtype = numpy.dtype(rest[0] if rest else NUMBERS.get(self.kind, "u1"))
-        self._is_sized = len(rest) == 2 or self.kind in ("str", "bytes")
-        self._tail = rest[1] if len(rest) == 2 else ()
-        self._sizes: set[int] = set()  # At most two, which shows that they vary.
-        self._end = 0
-        self.files = new_file(), new_file()
-        for file in self.files:
-            file.write(bytes(HEADER))
-        self.files[1].write(bytes(8))
+    def __init__(self, first: Chunk, new_file: Callable[[], Any]) -> None:
+        self._form, self._first, self._new_file = first.form, first.shown, new_file
+        self.kind = "array" if first.form[0] == "list" else first.form[0]
+        self.values, self._shapes = self._open(), self._open()
+        self._dtype: numpy.dtype[Any] | None = None
+        #: The least and the greatest size along each axis.
+        self._bounds: Array | None = None
+        #: How many empty lists came before the first that shows the number of axes.
+        self._blanks = 0
 
-    def extend(self, values: Sequence[Example], start: int) -> None:
-        is_plain = len(self._form) == 1 and len(set(map(type, values))) == 1
-        for offset, form in enumerate(map(_form, values[:1] if is_plain else values)):
-            if form != self._form:
-                raise _unlike(start + offset, values[offset], self._first)
-        if self.kind == "int" and not -(2**63) <= min(values) <= max(values) < 2**63:
-            offset = next(i for i, value in enumerate(values) if not -(2**63) <= value < 2**63)
-            raise TypeError(f"the example at index {start + offset} has an int beyond 64 bits")
-        if not self._is_sized:
-            self.files[0].write(numpy.array(values, self._dtype).view("u1").data)
-            return
-        if self.kind == "str":
-            values = [text.encode("utf-8", "surrogatepass") for text in values]
-        if self.kind != "array":
-            self.files[0].write(b"".join(values))
-        elif values[0].nbytes < 4096:
-            self.files[0].write(_bytes_of(numpy.concatenate(values, dtype=self._dtype)))
-        else:
-            for value in values:
-                self.files[0].write(_bytes_of(value))
-        sizes = list(map(len, values))
-        self._sizes = {min(*self._sizes, *sizes, sizes[0]), max(*self._sizes, *sizes, sizes[0])}
-        ends = numpy.cumsum(sizes, dtype="<i8") + self._end
-        self.files[1].write(ends.data)
-        self._end = int(ends[-1])
+    def _open(self) -> Any:
+        file = self._new_file()
+        file.write(bytes(HEADER))
+        return file
 
-    def forms(self, length: int) -> list[tuple[numpy.dtype[Any], tuple[int, ...]]]:
-        """The dtype and the shape of the values, and those of the offsets if they are needed."""
-        if not self._is_sized or (self.kind == "array" and len(self._sizes) == 1):
-            return [(self._dtype, (length, *self._sizes, *self._tail))]
-        return [(self._dtype, (self._end, *self._tail)), (numpy.dtype("<i8"), (length + 1,))]
+    def append(self, chunk: Example, where: Where) -> None:
+        if not isinstance(chunk, Chunk) or chunk.form != self._form:
+            raise unlike(where(0), chunk, self._first)
+        for piece in chunk.pieces:
+            if self._dtype is None:
+                self._dtype = piece.dtype
+            elif piece.dtype != self._dtype:  # Only lists of numbers can differ so.
+                self._promote(numpy.promote_types(self._dtype, piece.dtype), where(0))
+                piece = widen(piece, self._dtype, where(0))
+            self.values.write(piece.ravel().view("u1").data)
+        if chunk.shapes is not None:
+            self._append_shapes(chunk.shapes, where)
+        elif self._form == ("list",):
+            self._blanks += chunk.length
+
+    def _promote(self, dtype: numpy.dtype[Any], example: str) -> None:
+        """Writes the values so far again, if lists of integers turn out to hold floats too."""
+        if self._dtype is not None and dtype != self._dtype:
+            old, self.values = self.values, self._open()
+            for part in _read_back(old, self._dtype, 1):
+                self.values.write(widen(part, dtype, example).tobytes())
+        self._dtype = dtype
+
+    def _append_shapes(self, shapes: Array, where: Where) -> None:
+        if self._bounds is None:
+            self._bounds = numpy.array([[2**62], [0]]).repeat(shapes.shape[1], 1)
+        if shapes.shape[1] != self._bounds.shape[1]:
+            raise TypeError(f"{where(0)} has lists {shapes.shape[1]} deep, unlike those before it")
+        if self._blanks:
+            blank = [0] + [-1] * (shapes.shape[1] - 1)
+            shapes, self._blanks = numpy.concatenate([[blank] * self._blanks, shapes]), 0
+        lowest, highest = self._bounds
+        self._bounds = numpy.array([
+            numpy.minimum(lowest, shapes.min(0, where=shapes >= 0, initial=2**62)),
+            numpy.maximum(highest, shapes.max(0, initial=0)),
+        ])  # fmt: skip
+        self._shapes.write(shapes.astype(_INT64).tobytes())
+
+    def finish(self, length: int) -> list[Written]:
+        """The values; the offsets too if sizes vary; and the shapes if more than the first does."""
+        dtype = numpy.dtype(float) if self._dtype is None else self._dtype
+        if self._blanks:
+            axes = 1 if self._bounds is None else self._bounds.shape[1]
+            self._append_shapes(numpy.empty((0, axes), _INT64), str)
+        if self._bounds is None:
+            return [Written(self.values, dtype, (length,))]
+        lowest, highest = self._bounds.tolist()
+        if lowest == highest and self.kind == "array":
+            return [Written(self.values, dtype, (length, *highest))]
+        is_ragged, offsets, shapes, end = lowest[1:] == highest[1:], self._open(), self._open(), 0
+        offsets.write(bytes(8))
+        for part in _read_back(self._shapes, _INT64, len(highest)):
+            ends = end + (part[:, 0] if is_ragged else part.clip(0).prod(1)).cumsum()
+            offsets.write(ends.astype(_INT64).tobytes())
+            shapes.write(b"" if is_ragged else part.clip(0).tobytes())
+            end = int(ends[-1])
+        return [
+            Written(self.values, dtype, (end, *highest[1:]) if is_ragged else (end,)),
+            Written(offsets, _INT64, (length + 1,)),
+            Written(shapes, _INT64, (length, len(highest))),
+        ][: 2 if is_ragged else 3]
 
 
-def _bytes_of(array: Array) -> memoryview:
-    return array.ravel().view("u1").data
+def _read_back(file: Any, dtype: numpy.dtype[Any], width: int) -> Iterator[Array]:
+    """What has been written, in rows of `width`, a little at a time."""
+    end, step = file.tell(), (1 << 16) * width * dtype.itemsize
+    file.seek(HEADER)
+    for start in range(HEADER, end, step):
+        yield numpy.frombuffer(file.read(min(step, end - start)), dtype).reshape(-1, width)
 
 
 class Packer:
-    """Packs in memory. Use it in a ``with`` block."""
+    """Use it in a ``with`` block."""
 
     def __init__(self) -> None:
         self._writers: list[_FieldWriter] = []
         self._open_files = ExitStack()
-        self._length = 0
+        self.length = 0
 
     def __enter__(self) -> Packer:
         return self
@@ -126,38 +132,29 @@ class Packer:
     def _new_file(self) -> Any:
         return MemoryFile()
 
+    def scratch_file(self) -> IO[bytes]:
+        return self._open_files.enter_context(tempfile.TemporaryFile())
+
     @property
     def size(self) -> int:
         """The bytes of values so far."""
-        return sum(writer.files[0].tell() - HEADER for writer in self._writers)
+        return sum(writer.values.tell() - HEADER for writer in self._writers)
 
-    def extend(self, examples: Sequence[Example]) -> None:
-        if not self._length:
-            self._structure = nests.map_leaves(self._add_field, examples[0], _is_value)
-        self._extend(self._structure, examples)
-        self._length += len(examples)
+    def append(self, chunks: Example, length: int, where: Where) -> None:
+        """Takes what `encode` has made of `length` examples."""
+        if not self.length:
+            self._structure = nests.map_leaves(self._add_field, chunks)
+        for number, (chunk,) in columns(self._structure, [chunks], where):
+            self._writers[number].append(chunk, where)
+        self.length += length
 
-    def _add_field(self, value: Example) -> int:
-        self._writers.append(_FieldWriter(value, self._new_file))
+    def _add_field(self, chunk: Chunk) -> int:
+        self._writers.append(_FieldWriter(chunk, self._new_file))
         return len(self._writers) - 1
 
-    def _extend(self, structure: Example, values: Sequence[Example]) -> None:
-        layout = Layout.of(structure)
-        if layout.kind is None:
-            return self._writers[structure].extend(values, self._length)
-        for key in (key for key in layout.keys if type(key) not in (str, int)):
-            raise TypeError(f"the example at index 0 has a key that is {_show(key)}, not a string")
-        columns = layout.columns([structure, *values])
-        if columns is None:
-            odd = next(i for i, x in enumerate(values) if layout.columns([structure, x]) is None)
-            raise _unlike(self._length + odd, values[odd], _show(structure))
-        for column in columns:
-            self._extend(column[0], column[1:])
-
-    def finish(self) -> PackedDataset:
+    def finish(self, origin: Callable[[], Origin | None]) -> PackedDataset:
         fields = []
         for writer in self._writers:
-            forms = zip(writer.files, writer.forms(self._length))
-            values, *offsets = [file.freeze(*form, HEADER) for file, form in forms]
-            fields.append(Field(writer.kind, values, offsets[0] if offsets else None))
-        return PackedDataset._in_memory(self._structure, fields, self._length)
+            arrays = [x.file.freeze(x.dtype, x.shape, HEADER) for x in writer.finish(self.length)]
+            fields.append(Field(writer.kind, *arrays))
+        return PackedDataset._of(Contents(self._structure, fields, self.length))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows, join_columns
-from chainer_ext.core import Converter, Dataset, Example, Task, call_user_code
+from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows
+from chainer_ext.core import Converter, Dataset, Example, Layout, Task, call_user_code
 from chainer_ext.sources._columns import plain_arrays, select
-from chainer_ext.sources._refills import RefillGuard
+from chainer_ext.sources._refills import RefillGuard, SharedTables
 from chainer_ext.sources._sink import BadExample, Failure, Result, Sink
 from chainer_ext.sources._sources import (
     DirectSource,
@@ -43,7 +43,7 @@ class Loader:
 
     def __init__(self, dataset: Dataset, options: LoadOptions, changes: bool) -> None:
         self.dataset, self.options, self._changes = dataset, options, changes
-        self.guard = RefillGuard(changes or None, {})
+        self.guard = RefillGuard(changes or None, SharedTables())
         self._source = source_for(dataset)(dataset, options.rank, options.tolerates_errors)
         function, keywords = options.converter, {}
         if type(function) is functools.partial and not function.args:
@@ -85,21 +85,37 @@ class Loader:
 
     def finish(self, task: Task, rows: Columns | list[Example], bad: list[BadExample]) -> Result:
         """Converts what has been read, if the task asks for that and anything is left."""
+        if self.guard.tables.arrays and self.guard.tables.have_changed():
+            return self.load(task, Sink(self.guard))
         try:
-            batch: Any = self._convert(rows, task) if task.convert and rows else rows
+            batch: Any = self._convert(rows, task, bad) if task.convert and rows else rows
         except Exception as error:
-            return Result([], bad, Failure(with_note(error, f"while converting {task}")))
+            is_named = self.stacks and not bad and isinstance(error.__cause__, ValueError)
+            return Result(
+                [],
+                bad,
+                Failure(error if is_named else with_note(error, f"while converting {task}")),
+            )
         return Result(batch, bad)
 
-    def _convert(self, rows: Columns | list[Example], task: Task) -> ConvertedBatch:
-        if isinstance(rows, Columns) and self.stacks:
-            return ConvertedBatch(join_columns(rows, self._padding), len(rows.columns[0]))
-        rows = rows.rows() if isinstance(rows, Columns) else rows
-        length, converter = len(rows), self.options.converter
+    def _convert(
+        self, rows: Columns | list[Example], task: Task, bad: list[BadExample]
+    ) -> ConvertedBatch:
+        length, converter = (
+            len(rows.columns[0] if isinstance(rows, Columns) else rows),
+            self.options.converter,
+        )
         if self.stacks or converter is None:
-            return ConvertedBatch(concat_rows(rows, self._padding), length)
+            return ConvertedBatch(
+                concat_rows(rows, self._padding, None if bad else task.indices), length
+            )
+        rows = rows.rows() if isinstance(rows, Columns) else rows
         scope = scope_of("converter", task.spans[0], self.options.rank)
-        return ConvertedBatch(call_user_code(scope, converter, rows, *self._arguments), length)
+        fields = Layout.of(rows[0]).split(rows[0])
+        axes = tuple(getattr(field, "ndim", isinstance(field, list)) for field in fields)
+        return ConvertedBatch(
+            call_user_code(scope, converter, rows, *self._arguments), length, axes
+        )
 
 
 def _takes_device(converter: Converter | None) -> bool:

@@ -47,6 +47,10 @@ class Joined(NamedTuple):
         parts = [part.stack() for part in self.parts]
         arrays = [part for part in parts if isinstance(part, numpy.ndarray)]
         if len(arrays) < len(parts) or len({(x.dtype, x.shape[1:]) for x in arrays}) > 1:
+            ragged = [part for part in parts if isinstance(part, Ragged)]
+            forms = {(part.values.dtype, part.values.shape[1:]) for part in ragged}
+            if len(ragged) == len(parts) and len(forms) == 1:
+                return Ragged.join(ragged, self.places)
             return self._interleave([x.compact() if isinstance(x, Ragged) else x for x in parts])
         column, start = numpy.empty((len(self.places), *arrays[0].shape[1:]), arrays[0].dtype), 0
         for array in arrays:

@@ -3,94 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
+import sys
+from collections.abc import Iterator
 from typing import Any
 
+import chainer
 import numpy
 
-from chainer_ext.batching import check_bounds, gather, is_plain
-from chainer_ext.core import Array, Example, Indices, Layout, checks
-from chainer_ext.sources._columns import SELECTORS
-from chainer_ext.sources._selection import Copies, Selection
+from chainer_ext.core import Array
+from chainer_ext.sources._lazy_columns import Frame, HDF5Array, LazyArray, Sparse
 
-
-class LazyColumn:
-    """Rows that become an array only when they are asked for."""
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-
-    def __init_subclass__(cls) -> None:
-        SELECTORS[cls] = cls._select
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, index: int | slice) -> Example:
-        if isinstance(index, slice):
-            return self.take(numpy.arange(*index.indices(self._length)))
-        return self.take(numpy.array([checks.position(index, self._length)]))[0]
-
-    def take(self, rows: Indices) -> Array:
-        raise NotImplementedError
-
-    def _select(self, rows: Indices) -> Selection:
-        def read() -> Array | list[Example]:
-            check_bounds(rows, self._length)
-            array = self.take(rows % self._length)
-            return array if is_plain(array.dtype) else list(array)
-
-        return Selection(Layout(None), [Copies(read)])
-
-
-class _Frame(LazyColumn):
-    def __init__(self, name: str, columns: list[Array]) -> None:
-        if not columns or any(column.ndim != 1 for column in columns):
-            raise ValueError(f"{name} must have one or more columns, each with one value a row")
-        super().__init__(len(columns[0]))
-        self._columns, dtypes = columns, {column.dtype for column in columns}
-        try:
-            self._dtype = numpy.result_type(*dtypes)
-        except TypeError:
-            raise ValueError(f"the columns of {name} have no common dtype: {dtypes}") from None
-
-    def take(self, rows: Indices) -> Array:
-        result = numpy.empty((len(rows), len(self._columns)), self._dtype)
-        for target, column in zip(result.T, self._columns):
-            target[:] = column[rows]
-        return result
-
-
-class _Sparse(LazyColumn):
-    def __init__(self, matrix: Any) -> None:
-        super().__init__(matrix.shape[0])
-        self._matrix = matrix.tocsr()
-
-    def take(self, rows: Indices) -> Array:
-        return numpy.asarray(self._matrix[rows].toarray())
-
-
-class _OnDisk(LazyColumn):
-    def __init__(self, array: Any) -> None:
-        super().__init__(array.shape[0])
-        self._array = array
-
-    def take(self, rows: Indices) -> Array:
-        wanted, places = numpy.unique(rows, return_inverse=True)  # HDF5 reads in ascending order.
-        first, last = (int(wanted[0]), int(wanted[-1])) if len(wanted) else (0, -1)
-        chosen = slice(first, last + 1) if last - first + 1 == len(wanted) else wanted
-        return numpy.asarray(self._array[chosen])[places]
-
-    def __reduce__(self) -> tuple[object, ...]:
-        file = getattr(self._array, "file", None)
-        if not hasattr(file, "filename"):
-            return _OnDisk, (self._array,)
-        file.flush()  # type: ignore[union-attr]
-        return _reopen, (type(file), os.path.abspath(file.filename), self._array.name)  # type: ignore[union-attr]
-
-
-def _reopen(open_file: Any, path: str, name: str) -> _OnDisk:
-    """An HDF5 dataset cannot be pickled. The trainer may hold the file's lock."""
-    return _OnDisk(open_file(path, "r", locking=False)[name])
+_IN_MEMORY = ("__array_interface__", "__array_struct__", "__cuda_array_interface__", "__dlpack__")
 
 
 def is_table(value: object) -> bool:
@@ -101,43 +25,131 @@ def is_table(value: object) -> bool:
     return is_chunked or any(hasattr(kind, mark) for mark in marks)
 
 
+def is_lazy_array(value: object) -> bool:
+    """Whether this is an array of some other library, which may be larger than memory."""
+    is_array = hasattr(type(value), "__getitem__") and all(
+        hasattr(value, x) for x in ("shape", "dtype")
+    )
+    is_in_memory = any(hasattr(type(value), name) for name in _IN_MEMORY)
+    return is_array and not is_in_memory and not isinstance(value, chainer.Variable)
+
+
+def by_rows(name: str, dataset: Any) -> Any:
+    """The dataset itself, unless it is a frame, whose own indexing gives columns."""
+    text = os.fsdecode(dataset) if isinstance(dataset, (str, bytes)) and len(dataset) < 999 else ""
+    is_path = os.path.exists(text) or re.fullmatch(r"\S*/\S*|.+\.[A-Za-z]\w{0,9}", text)
+    if is_path or isinstance(dataset, os.PathLike):
+        raise TypeError(
+            f"{name} must be a dataset, but is the path {dataset!r}: read the file first"
+        )
+    is_frame = is_table(dataset) and hasattr(type(dataset), "columns")
+    return _frame(name, dataset) if is_frame else dataset
+
+
 def as_column(name: str, value: Any) -> Any:
-    """An array or a `LazyColumn` for what `is_table`. Anything else is returned as it is."""
+    """An array or a `LazyColumn` for what `is_table`. Other datasets are returned as they are."""
+    value = by_rows(name, value)
     if not is_table(value):
-        return value
+        return (
+            as_lazy(name, value)
+            if is_lazy_array(value) and not hasattr(value, "__len__")
+            else value
+        )
     if hasattr(value, "tocsr"):
-        return _Sparse(value)
-    if hasattr(type(value), "columns"):
-        labels = list(getattr(value, "column_names", value.columns))
-        parts = [
-            value.iloc[:, i] if hasattr(value, "iloc") else value[label]
-            for i, label in enumerate(labels)
-        ]
-        return _Frame(name, [_values(f"{name}[{k!r}]", part) for k, part in zip(labels, parts)])
+        return Sparse(value)
     if hasattr(value, "isna") or hasattr(value, "null_count"):
-        return _values(name, value)
+        is_struct = hasattr(getattr(value, "dtype", None), "to_schema")  # That of Polars.
+        return _frame(name, value.struct.unnest()) if is_struct else _values(name, value)
+    return as_lazy(name, value)
+
+
+def as_lazy(name: str, value: Any) -> LazyArray:
     if not value.shape:
         raise TypeError(f"{name} must have rows, but has no axis")
-    return _OnDisk(value)
+    return (HDF5Array if hasattr(value, "read_direct") else LazyArray)(name, value)
+
+
+def _frame(name: str, frame: Any) -> Frame:
+    if hasattr(frame, "iloc"):
+        columns = list(frame.items())
+    elif hasattr(frame, "column_names"):  # Arrow keeps the index of a pandas frame as columns.
+        index = (frame.schema.pandas_metadata or {}).get("index_columns", ())
+        columns = [x for x in zip(frame.column_names, frame.columns) if x[0] not in index]
+    else:
+        columns = [(label, frame[label]) for label in frame.columns]
+    named = [(f"{name}[{label!r}]", column) for label, column in columns]
+    return Frame(name, [(label, _values(label, column)) for label, column in named])
 
 
 def _values(name: str, column: Any) -> Array:
+    if hasattr(getattr(column, "dtype", None), "pyarrow_dtype"):  # pandas, over Arrow.
+        column = sys.modules["pyarrow"].array(getattr(column, "array", column))
     if hasattr(column, "isna"):
-        nulls, empty = int(column.isna().sum()), getattr(column, "iloc", column)[:0]
-    else:
-        nulls, empty = column.null_count, column[:0]
-    # Nulls would turn integers into floats, so the dtype is read from an empty slice.
-    dtype = (
-        getattr(getattr(column, "dtype", None), "numpy_dtype", None) or numpy.asarray(empty).dtype
-    )
-    if (nulls := nulls() if callable(nulls) else nulls) and dtype.kind != "f":
-        raise ValueError(f"{name} has {nulls} nulls, which only a column of floats can hold")
-    if hasattr(column, "isna") and dtype.kind in "biuf":
+        return _pandas_values(name, column)
+    try:
+        if hasattr(column, "type"):
+            chunks = getattr(column, "chunks", [column]) or [column.combine_chunks()]
+            arrays = [_arrow_values(name, chunk) for chunk in chunks]
+            return arrays[0] if len(arrays) == 1 else numpy.concatenate(arrays)
+        _check_nulls(name, column.null_count(), numpy.asarray(column[:0]).dtype)
+        _check_polars_lists(name, column)
+        return numpy.asarray(column)
+    except NotImplementedError as error:
+        raise ValueError(f"{name} has a type that NumPy cannot hold: {error}") from None
+
+
+def _check_nulls(name: str, count: int, dtype: numpy.dtype[Any]) -> None:
+    """Nulls would turn integers into floats, so `dtype` is that of an empty slice."""
+    if count and dtype.kind != "f":
+        raise ValueError(f"{name} has {count} nulls, which only a column of floats can hold")
+
+
+def _pandas_values(name: str, column: Any) -> Array:
+    empty, nulls = getattr(column, "iloc", column)[:0], int(column.isna().sum())
+    dtype = getattr(column.dtype, "numpy_dtype", None) or numpy.asarray(empty).dtype
+    _check_nulls(name, nulls, dtype)
+    if dtype.kind in "biuf":
         return numpy.asarray(column.to_numpy(dtype, **({"na_value": numpy.nan} if nulls else {})))
-    array = numpy.asarray(column)
-    is_matrix = hasattr(getattr(column, "type", None), "list_size")  # Arrow's lists of one size.
-    return numpy.stack(list(array)) if is_matrix and len(array) else array
+    return numpy.asarray(column)
 
 
-def take_rows(column: Any, rows: Indices) -> Any:
-    return column.take(rows) if isinstance(column, LazyColumn) else gather(column, rows)
+def _check_polars_lists(name: str, column: Any) -> None:
+    while hasattr(column.dtype, "inner"):
+        lengths = column.arr.len() if hasattr(column.dtype, "size") else column.list.len()
+        column = column.filter(lengths > 0).explode()
+        if column.dtype.is_integer() or column.dtype.is_nested():
+            _check_nulls(name, column.null_count(), numpy.dtype(int))
+    if column.dtype.is_nested():
+        raise ValueError(f"{name} has structs, whose fields NumPy would give one dtype")
+
+
+def _arrow_values(name: str, array: Any) -> Array:
+    array = array.dictionary_decode() if hasattr(array, "dictionary_decode") else array
+    _check_nulls(name, array.null_count, array[:0].to_numpy(zero_copy_only=False).dtype)
+    if hasattr(array.type, "permutation"):  # Tensors of one shape.
+        flat = _arrow_values(name, array.storage).reshape(len(array), *array.type.shape)
+        return flat.transpose(
+            0, *(1 + axis for axis in array.type.permutation or range(flat.ndim - 1))
+        )
+    if hasattr(array.type, "list_size"):
+        flat = _arrow_values(name, array.flatten())
+        return flat.reshape(len(array), array.type.list_size, *flat.shape[1:])
+    for inner in _arrow_children(array):
+        is_changed = re.match(
+            r"u?int|dictionary|fixed_size_list", str(inner.type)
+        )  # Into floats, or another row.
+        _check_nulls(name, inner.null_count if is_changed else 0, numpy.dtype(int))
+        if re.search(r"(struct|map)<.*\[ns", f"{array.type}"):
+            raise ValueError(f"{name} has times in nanoseconds, which a struct turns into integers")
+    return numpy.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def _arrow_children(array: Any) -> Iterator[Any]:
+    """The arrays within lists, maps and structs, however deep."""
+    if hasattr(array, "items"):
+        children = [array.keys, array.items]
+    else:
+        children = array.flatten() if hasattr(array, "flatten") else []
+    for child in children if isinstance(children, list) else [children]:
+        yield child
+        yield from _arrow_children(child)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import chainer
 import numpy
 from chainer.training import extensions
 
-from chainer_ext.core import Communicator, Example, nests
+from chainer_ext.core import Communicator, Example, checks, nests
 from chainer_ext.epochs import BatchedDataset
 from chainer_ext.training._targets import gather, scalar
 
@@ -24,11 +24,19 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
 
     Args:
         communicator: ChainerMN's. The mean is then over the examples of all ranks.
+        count: Called with the converted arrays, as the model is. It returns how much the batch
+            counts, such as its tokens that are no padding.
     """
 
-    def __init__(self, *args: Any, communicator: Communicator | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        communicator: Communicator | None = None,
+        count: Callable[..., Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self._communicator = communicator
+        self._communicator, self._count = communicator, checks.callable_or_none("count", count)
 
     def evaluate(self) -> dict[str, float]:
         if self.eval_hook:
@@ -46,7 +54,7 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
         }
         return {key: total[0] / total[1] for key, total in totals.items() if total[1]}
 
-    def _observations(self) -> Iterator[tuple[dict[str, object], int]]:
+    def _observations(self) -> Iterator[tuple[dict[str, object], float]]:
         iterator, function = self.get_iterator("main"), self.eval_func or self.get_target("main")
         if hasattr(iterator, "reset"):
             iterator.reset()
@@ -58,17 +66,25 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
             observation: dict[str, object] = {}
             with chainer.reporter.report_scope(observation):
                 arrays = chainer.dataset.convert._call_converter(self.converter, batch, self.device)
-                size = _size(iterator, batch, arrays)
                 with chainer.no_backprop_mode():
-                    if isinstance(arrays, dict):
-                        function(**arrays)
-                    else:
-                        function(*arrays if isinstance(arrays, tuple) else [arrays])
+                    size = (
+                        _counted(self._count, arrays)
+                        if self._count
+                        else _size(iterator, batch, arrays)
+                    )
+                    nests.call_with(function, arrays)
             yield observation, size
             if bar:
                 bar.update()
         if bar:
             bar.close()
+
+
+def _counted(count: Callable[..., Any], arrays: Example) -> float:
+    numbers = scalar(result := nests.call_with(count, arrays))
+    if len(numbers) != 1 or not 0 <= numbers[0] < numpy.inf:
+        raise ValueError(f"count must return a number from 0 up, not {checks.brief(result)}")
+    return numbers[0]
 
 
 def _size(iterator: Any, batch: Sized, arrays: Example) -> int:
@@ -81,5 +97,10 @@ def _size(iterator: Any, batch: Sized, arrays: Example) -> int:
         return int(rows.stop - rows.start)
     fields = list(nests.leaves(arrays, nests.is_list))
     # The least, since frames or tokens may be laid end to end beside one label an example.
-    sizes = [x.shape[0] for x in fields if getattr(x, "shape", ())]
-    return int(min(sizes or [len(x) for x in fields if isinstance(x, list)] or [1]))
+    if sizes := [x.shape[0] for x in fields if getattr(x, "shape", ())]:
+        return int(min(sizes))
+    # Lists side by side are columns. A lone list, or lists of unequal lengths, may hold fields.
+    lengths = [len(x) for x in fields if isinstance(x, list)] or [1]
+    axes = {(getattr(x, "shape", None) or [0])[0] for x in nests.leaves(arrays)}
+    holds_fields = (len(lengths) == 1 or len(set(lengths)) > 1) and len(axes) == 1 and 0 not in axes
+    return int(min(axes if holds_fields else lengths))

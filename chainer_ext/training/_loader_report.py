@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import chainer
 
-from chainer_ext.core import checks
+from chainer_ext.core import Converter, checks
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, is_follower, unwrap
 
 
 class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
-    """Reports ``loader/examples_per_sec``, and ``loader/wait``: the share of time in ``next()``.
+    """Reports how much of a run's time goes to getting batches.
 
-    Both are reported as (value, weight) pairs, so that the means that LogReport and PlotReport
-    take are totals over their interval.
+    ``loader/wait`` is the share of time in ``next()``, ``loader/convert`` that in the updater's
+    converter, and ``loader/examples_per_sec`` the speed. They are (value, weight) pairs, so the
+    means that LogReport and PlotReport take are totals over their interval.
 
     Args:
         iterator: An iterator, ours or Chainer's, or its name in the updater.
-        prefix: What stands for ``loader`` in the two keys.
+        prefix: What stands for ``loader`` in the keys.
     """
 
     priority = PRIORITY_FIRST
@@ -30,6 +32,8 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
         self._iterator: Any = iterator if isinstance(iterator, str) else _checked(iterator)
         self._prefix = prefix
         self._own_class: type | None = None
+        self._updater: Any = None
+        self._seconds_converting = 0.0
 
     def initialize(self, trainer: Trainer) -> None:
         if isinstance(self._iterator, str):
@@ -37,30 +41,52 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
         if self._iterator is not None and not hasattr(self._iterator, "seconds_waited"):
             self._own_class = type(self._iterator)
             self._iterator.__class__ = _timed(self._own_class)
+        if callable(vars(trainer.updater).get("converter")):
+            self._updater = trainer.updater
+            self._converter = self._updater.converter
+            self._updater.converter = self._stand_in = _timed_converter(self._converter, self._add)
         self._last = self._read()
 
+    def _add(self, seconds: float) -> None:
+        self._seconds_converting += seconds
+
     def finalize(self) -> None:
+        if self._updater is not None and self._updater.converter is self._stand_in:
+            self._updater.converter = self._converter
         if self._own_class is not None:
             self._iterator.__class__, self._own_class = self._own_class, None
             for name in ("examples_served", "seconds_waited"):
                 vars(self._iterator).pop(name, None)
 
-    def _read(self) -> tuple[float, int, float]:
-        if self._iterator is None:
-            return time.perf_counter(), 0, 0.0
-        return time.perf_counter(), self._iterator.examples_served, self._iterator.seconds_waited
+    def _read(self) -> tuple[float, int, float, float]:
+        served = [
+            getattr(self._iterator, name, 0) for name in ("examples_served", "seconds_waited")
+        ]
+        return time.perf_counter(), served[0], served[1], self._seconds_converting
 
     def __call__(self, trainer: Trainer) -> None:
         last, self._last = self._last, self._read()
-        seconds, examples, waited = (now - then for now, then in zip(self._last, last))
+        seconds, examples, waited, converted = (now - then for now, then in zip(self._last, last))
         weight = math.ceil(seconds * 1e6)  # Chainer cannot load a sum of weights that is a float.
+        amounts = {"examples_per_sec": examples, "wait": waited, "convert": converted}
         if examples:
             chainer.report(
-                {
-                    f"{self._prefix}/examples_per_sec": (examples / seconds, weight),
-                    f"{self._prefix}/wait": (waited / seconds, weight),
-                }
+                {f"{self._prefix}/{k}": (x / seconds, weight) for k, x in amounts.items()}
             )
+
+
+def _timed_converter(converter: Converter, add: Callable[[float], None]) -> Converter:
+    """A stand-in of the converter's kind, since that decides in which form it gets the device."""
+
+    def call(_: object, *args: object, **kwargs: object) -> object:
+        began = time.perf_counter()
+        arrays = converter(*args, **kwargs)
+        add(time.perf_counter() - began)
+        return arrays
+
+    kinds = [x for x in type(converter).__mro__ if x is getattr(chainer.dataset, "Converter", None)]
+    members = {"__call__": call, "__getattr__": lambda _, name: getattr(converter, name)}
+    return type("TimedConverter", tuple(kinds), members)()  # type: ignore[no-any-return]
 
 
 def _checked(iterator: Any) -> Any:

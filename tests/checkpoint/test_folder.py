@@ -17,7 +17,7 @@ from support import ROOT, run, run_ranks, write_script
 
 from chainer_ext.checkpoint import _signal_catcher
 
-HERE = {**os.environ, "PYTHONPATH": str(ROOT / "tests" / "checkpoint")}
+HERE = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
 OTHER_RUN = "import sys, small_runs as s; s.train(s.script(sys.argv[1]))"
 
 

@@ -140,7 +140,7 @@ def test_any_file_that_is_cut_short_or_missing_is_noticed(tmp_path):
     numpy.save(folder / "0.values.npy", numpy.array([None]))
     with pytest.raises(ValueError, match="damaged"):
         PackedDataset(folder)
-    (folder / "description.json").write_text(json.dumps({"format": 2}))
+    (folder / "description.json").write_text(json.dumps({"format": 3}))
     with pytest.raises(ValueError, match="upgrade"):
         PackedDataset(folder)
 

@@ -68,7 +68,7 @@ def main(
         try:
             _files.reopen(offsets)
             loader, initializer = job_file.open()
-            _use_one_thread()
+            _use_one_thread(job_file.is_inherited)
             if initializer is not None:
                 initializer(worker_id)
         except Exception as error:
@@ -102,14 +102,15 @@ def _pass_on(lifeline: Connection) -> None:
     _die_with_parent(os.open(f"/proc/self/fd/{lifeline.fileno()}", os.O_RDONLY | os.O_NONBLOCK))
 
 
-def _use_one_thread() -> None:
+def _use_one_thread(is_forked: bool) -> None:
     """The workers are the parallelism. The variables serve libraries that are imported later."""
-    torch, cv2, _ = libraries.imported()
-    if "OMP_NUM_THREADS" not in os.environ:
-        os.environ["OMP_NUM_THREADS"] = "1"
-        threadpoolctl.threadpool_limits(1)
-        if torch:
-            torch.set_num_threads(1)
+    (torch, cv2, _), asked = libraries.imported(), os.environ.get("OMP_NUM_THREADS")
+    # OpenMP hangs after a fork if it may use threads, whatever the user has asked for.
+    if asked is None or (is_forked and asked != "1"):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        threadpoolctl.threadpool_limits(1, "openmp" if asked else None)
+    if torch and (asked is None or is_forked):
+        torch.set_num_threads(1)
     if "OPENCV_FOR_THREADS_NUM" not in os.environ:
         os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
         if cv2:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import io
 import mmap
 import os
@@ -69,12 +71,13 @@ class _JobPickler(_FunctionPickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, 5)
         self.copied: dict[int, Any] = {}
+        _mappings.cache_clear()
 
     def reducer_override(self, value: Any) -> Any:
-        if _is_whole_file_map(value):
+        if path := _mapped_file(value):
             order = "F" if value.flags.fnc else "C"
             mode = "r" if value.mode == "r" else "r+"
-            arguments = value.filename, value.dtype, mode, value.offset, value.shape, order
+            arguments = path, value.dtype, mode, value.offset, value.shape, order
             return numpy.memmap, arguments
         if (
             type(value) in (numpy.ndarray, numpy.memmap)
@@ -91,18 +94,30 @@ class _JobPickler(_FunctionPickler):
         return reduced
 
 
-def _is_whole_file_map(value: Any) -> bool:
-    return (
-        type(value) is numpy.memmap
-        and isinstance(value.base, mmap.mmap)
-        and value.mode != "c"
-        and os.path.exists(value.filename or "")
-    )
+def _mapped_file(value: Any) -> str | None:
+    """Where the file of a whole memmap is now. Its ``filename`` may name a newer file."""
+    if (
+        type(value) is not numpy.memmap
+        or not isinstance(value.base, mmap.mmap)
+        or value.mode == "c"
+    ):
+        return None
+    starts, paths = _mappings()
+    path = paths[bisect.bisect(starts, value.ctypes.data) - 1]
+    return path if os.path.isfile(path) else None  # Not so if it has been deleted.
+
+
+@functools.cache
+def _mappings() -> tuple[list[int], list[str]]:
+    """The address at which each mapping of this process begins, and its file."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        lines = [line.rstrip("\n").split(maxsplit=5) for line in maps]
+    return [int(fields[0].split("-")[0], 16) for fields in lines], [fields[-1] for fields in lines]
 
 
 def _file_map_under(array: Any) -> Any:
     while isinstance(array, numpy.ndarray) or type(array).__name__ == "DummyArray":  # as_strided.
-        if _is_whole_file_map(array):
+        if _mapped_file(array):
             return array
         array = array.base
     return None
@@ -154,6 +169,7 @@ class JobFile:
         self._job = job
         self._descriptor = descriptor
         self._file: IO[bytes] | None = None
+        self.is_inherited = descriptor is None
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115

@@ -1,0 +1,147 @@
+"""Columns whose rows become an array only when they are asked for."""
+
+from __future__ import annotations
+
+import math
+import os
+from contextlib import suppress
+from typing import Any
+
+import numpy
+
+from chainer_ext.batching import check_bounds, gather, is_plain
+from chainer_ext.core import Array, Example, Indices, Layout, checks
+from chainer_ext.sources._columns import SELECTORS
+from chainer_ext.sources._selection import Copies, Selection
+
+_CHUNK_CACHE = 1 << 20  # The bytes of chunks that HDF5 keeps by default.
+
+
+class LazyColumn:
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def __init_subclass__(cls) -> None:
+        SELECTORS[cls] = cls._select
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int | slice) -> Example:
+        if isinstance(index, slice):
+            return self.take(numpy.arange(*index.indices(self._length)))
+        return self.take(numpy.array([checks.position(index, self._length)]))[0]
+
+    def take(self, rows: Indices) -> Array:
+        raise NotImplementedError
+
+    def _select(self, rows: Indices) -> Selection:
+        def read() -> Array | list[Example]:
+            check_bounds(rows, self._length)
+            array = self.take(rows % self._length)
+            return array if is_plain(array.dtype) else list(array)
+
+        return Selection(Layout(None), [Copies(read)])
+
+
+class Frame(LazyColumn):
+    """A row is a vector of the columns' common dtype."""
+
+    def __init__(self, name: str, columns: list[tuple[str, Array]]) -> None:
+        if not columns or any(column.ndim != 1 for _, column in columns):
+            raise ValueError(f"{name} must have one or more columns, each with one value a row")
+        self._columns, dtypes = [x for _, x in columns], {x.dtype for _, x in columns}
+        super().__init__(len(self._columns[0]))
+        kinds = {dtype.kind for dtype in dtypes}
+        if kinds & set("SU") and len(kinds) > 1:  # NumPy would turn the numbers into text.
+            kinds.add("O")
+        if kinds & set("mM") and len(kinds) > 1 and "O" not in kinds:
+            raise ValueError(f"the columns of {name} have no common dtype: {dtypes}")
+        self._dtype = numpy.dtype(object) if "O" in kinds else numpy.result_type(*dtypes)
+        for label, column in columns:
+            if column.dtype.kind in "iu" and self._dtype.kind in "fc":
+                large = column[(column > 2**53) | (column < -(2**53))].tolist()
+                if any(float(number) != number for number in large):
+                    checks.warn(
+                        f"{label} has integers that the frame's common dtype, {self._dtype}, "
+                        "rounds: pass the columns as a tuple or a dict"
+                    )
+
+    def take(self, rows: Indices) -> Array:
+        result = numpy.empty((len(rows), len(self._columns)), self._dtype)
+        for target, column in zip(result.T, self._columns):
+            # Times in nanoseconds would become plain integers, if they came as an array.
+            is_time = self._dtype.hasobject and column.dtype in ("M8[ns]", "m8[ns]")
+            target[:] = list(column[rows]) if is_time else column[rows]
+        return result
+
+
+class Sparse(LazyColumn):
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix.shape[0])
+        self._matrix = matrix.tocsr()
+
+    def take(self, rows: Indices) -> Array:
+        return numpy.asarray(self._matrix[rows].toarray())
+
+
+class LazyArray(LazyColumn):
+    """Anything with a shape, a dtype and indexing, such as the arrays of zarr, dask or netCDF4."""
+
+    def __init__(self, name: str, array: Any) -> None:
+        super().__init__(array.shape[0])
+        self._name, self._array = name, array
+
+    def take(self, rows: Indices) -> Array:
+        wanted, places = numpy.unique(rows, return_inverse=True)  # HDF5 reads in ascending order.
+        first, last = (int(wanted[0]), int(wanted[-1])) if len(wanted) else (0, -1)
+        is_run = last - first + 1 == len(wanted)
+        return (self._read(slice(first, last + 1)) if is_run else self._scattered(wanted))[places]
+
+    def _scattered(self, rows: Indices) -> Array:
+        with suppress(TypeError, IndexError, NotImplementedError):  # It takes only slices.
+            return self._read(rows)
+        return numpy.concatenate([self._read(slice(row, row + 1)) for row in rows.tolist()])
+
+    def _read(self, rows: slice | Indices) -> Array:
+        found = self._array[rows]
+        if numpy.ma.is_masked(found):
+            if found.dtype.kind != "f":
+                raise ValueError(f"{self._name} has nulls, which only a column of floats can hold")
+            found = found.filled(numpy.nan)
+        return numpy.asarray(found)
+
+
+class HDF5Array(LazyArray):
+    def _scattered(self, rows: Indices) -> Array:
+        """A selection costs HDF5 its rows times the chunks between them, so it must span few."""
+        array, chunks = self._array, self._array.chunks
+        is_cached = chunks and math.prod(chunks) * array.dtype.itemsize <= _CHUNK_CACHE
+        if not is_cached or array.dtype.hasobject or rows[-1] - rows[0] < 32 * chunks[0]:
+            return self._read(rows)
+        return numpy.array([array[row] for row in rows.tolist()], array.dtype.base)
+
+    def __deepcopy__(self, memo: object) -> HDF5Array:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """h5py's datasets cannot be pickled, so the file is opened again."""
+        file = self._array.file
+        file.flush()
+        path = os.path.abspath(file.filename)
+        if file.driver == "sec2":  # The kernel knows where it is now, should it have been moved.
+            path = os.readlink(f"/proc/self/fd/{file.id.get_vfd_handle()}")
+        return _reopen, (self._name, type(file), path, self._array.name)
+
+
+def _reopen(name: str, open_file: Any, path: str, key: str) -> HDF5Array:
+    try:
+        return HDF5Array(
+            name, open_file(path, "r", locking=False)[key]
+        )  # The trainer has the lock.
+    except OSError:  # The script has opened it in this process too, and HDF5 wants the same flags.
+        return HDF5Array(name, open_file(path, "r")[key])
+
+
+def take_rows(column: Any, rows: Indices) -> Any:
+    return column.take(rows) if isinstance(column, LazyColumn) else gather(column, rows)

@@ -1,0 +1,203 @@
+"""Finds the quickest iterator for a dataset."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from chainer_ext.batching import concat_examples
+from chainer_ext.core import checks, progress_bar
+from chainer_ext.iterators import (
+    MultiprocessIterator,
+    MultithreadIterator,
+    SerialIterator,
+    Summary,
+    summaries_differ,
+    summarize,
+)
+from chainer_ext.tools._common import as_dataset, generators_kept
+
+_NAMES = {
+    SerialIterator: "SerialIterator",
+    MultithreadIterator: "MultithreadIterator",
+    MultiprocessIterator: "MultiprocessIterator",
+}
+_COMPARED = 3  # Batches.
+
+
+@dataclass
+class _Candidate:
+    kind: type
+    workers: dict[str, int]
+    examples: int = 0
+    seconds: float = 0.0
+    #: Why it does not count.
+    fault: str = ""
+
+    @property
+    def speed(self) -> float:
+        return self.examples / self.seconds if self.seconds and not self.fault else 0.0
+
+    @property
+    def arguments(self) -> list[str]:
+        return [f"{name}={count}" for name, count in self.workers.items()]
+
+
+class Tuning:
+    """What `tune` has found. Print it.
+
+    Attributes:
+        best: A ``functools.partial`` of the best class, with its worker arguments.
+    """
+
+    def __init__(
+        self, candidates: list[_Candidate], batch_size: int | None, options: dict[str, Any]
+    ) -> None:
+        top = max(each.speed for each in candidates)
+        # They stand with the simplest first. Within a class, a few more workers cost little.
+        kind = next(each.kind for each in candidates if each.speed >= 0.9 * top)
+        same = [each for each in candidates if each.kind is kind]
+        enough = max(0.9 * top, 0.95 * max(each.speed for each in same))
+        best = next(each for each in same if each.speed >= enough)
+        self.best = functools.partial(best.kind, **best.workers)
+
+        lines = [f"{'':<38}{'examples/s':>12}{'x serial':>10}"]
+        for each in candidates:
+            name = " ".join([_NAMES[each.kind], *each.arguments])
+            figures = f"{each.speed:>12,.0f}{each.speed / candidates[0].speed:>10.2f}"
+            lines.append(
+                f"{name:<38}{figures if each.speed else each.fault or 'not tried, for lack of time'}"
+            )
+        given = [f"{name}=..." for name in _accepted(kind, options)]
+        arguments = ["dataset", *[str(batch_size)] * bool(batch_size), *best.arguments, *given]
+        lines += ["", f"chainer_ext.{_NAMES[kind]}({', '.join(arguments)})"]
+        if kind is MultithreadIterator:
+            lines.append("The dataset must be safe to read from several threads at once.")
+        self._text = "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def tune(
+    dataset: Any, batch_size: int | None = None, *, seconds: float = 10, **options: Any
+) -> Tuning:
+    """Times the three iterator classes on a dataset, with several numbers of workers.
+
+    A candidate counts only if its batches equal the serial class's. Within 10% of the quickest,
+    the simpler class wins: serial, then threads, then processes.
+
+    Args:
+        dataset: Whatever `make_iterators` takes.
+        batch_size: The iterator's.
+        seconds: About how long it may take.
+        options: The iterator's other arguments, such as ``converter``.
+    """
+    end = time.perf_counter() + checks.above("seconds", seconds)
+    for name in options:
+        if name in ("n_threads", "n_processes") or name not in _accepted(
+            MultiprocessIterator, options
+        ):
+            raise TypeError(
+                f"tune() takes the iterators' arguments but for their workers, not {name}"
+            )
+    cpus = MultiprocessIterator([0], 1, seed=0).n_processes
+    processes = sorted({1, max(cpus // 4, 1), max(cpus // 2, 1), cpus, min(max(2 * cpus, 8), 32)})
+    candidates = [
+        _Candidate(SerialIterator, {}),
+        *(_Candidate(MultithreadIterator, {"n_threads": n}) for n in (1, 2, 4, 8, 16, 32)),
+        *(_Candidate(MultiprocessIterator, {"n_processes": n}) for n in processes),
+    ]
+    trial = _Trial(as_dataset(dataset), batch_size, {"seed": 0, **options, "repeat": True})
+    with generators_kept(), progress_bar("tune", len(candidates), "iterator", delay=2) as bar:
+        # The likeliest first, in case batches are so slow that there is no time for all.
+        likely: tuple[object, ...] = (
+            {},
+            {"n_processes": cpus},
+            {"n_threads": 32},
+            {"n_threads": 2},
+        )
+        for each in sorted(candidates, key=lambda x: x.workers not in likely):
+            if each.kind is SerialIterator or time.perf_counter() < end:
+                trial.run(each, seconds * 0.4 / len(candidates))
+            bar.update()
+        # One short turn is noisy, so the best of each class and its nearest rivals go on in turns.
+        while (left := end - time.perf_counter()) > seconds / 20:
+            ranking = sorted(candidates, key=lambda x: -x.speed)
+            rivals = [x for x in ranking if x.speed > 0.7 * ranking[0].speed][:5]
+            if len(rivals) < 2:
+                break
+            for each in rivals:
+                if time.perf_counter() < end:
+                    trial.run(each, min(left / len(rivals), seconds / 40))
+    return Tuning(candidates, batch_size, options)
+
+
+def _accepted(kind: type, options: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in options.items() if name in inspect.signature(kind).parameters}
+
+
+class _Trial:
+    def __init__(self, dataset: Any, batch_size: int | None, options: dict[str, Any]) -> None:
+        self._dataset, self._batch_size, self._options = dataset, batch_size, options
+        #: The first batches of the serial class.
+        self._expected: list[list[Summary]] = []
+        self._stacks = True
+
+    def run(self, candidate: _Candidate, seconds: float) -> None:
+        options = _accepted(candidate.kind, self._options)
+        for name in {"order_sampler", "batch_sampler"} & set(options):
+            with suppress(Exception):  # It may have state. Most that cannot be copied have none.
+                options[name] = copy.deepcopy(options[name])
+        try:
+            with candidate.kind(
+                self._dataset, self._batch_size, **options, **candidate.workers
+            ) as iterator:
+                iterator.set_epoch(0)  # So that it ends no epoch of the dataset.
+                self._time(candidate, iterator, seconds)
+        except Exception as error:
+            if candidate.kind is SerialIterator:
+                raise
+            candidate.fault = f"raises {type(error).__name__}: {error}"[:200]
+
+    def _time(self, candidate: _Candidate, iterator: Any, seconds: float) -> None:
+        if not candidate.seconds and not self._agrees(candidate, iterator, seconds):
+            candidate.fault = "its batches differ from the serial class's"
+            if candidate.kind is MultithreadIterator:
+                candidate.fault += ". If the dataset draws from numpy.random, use current_rng()"
+            return
+        self._next(iterator)
+        for duration in (seconds / 4, seconds):  # The first uses up what was loaded ahead.
+            began, examples = time.perf_counter(), 0
+            while time.perf_counter() - began < duration:
+                examples += self._next(iterator)
+        candidate.examples += examples
+        candidate.seconds += time.perf_counter() - began
+
+    def _next(self, iterator: Any) -> int:
+        """Workers stack as they load, so the serial class's time must include stacking too."""
+        batch = iterator.next()
+        if self._stacks:
+            try:
+                concat_examples(batch)
+            except Exception:  # The user has a converter of their own, which we do not know.
+                self._stacks = False
+        return len(batch)
+
+    def _agrees(self, candidate: _Candidate, iterator: Any, seconds: float) -> bool:
+        end = time.perf_counter() + seconds
+        for number in range(len(self._expected) or _COMPARED):
+            batch = iterator.next()
+            found = summarize([batch.arrays] if hasattr(batch, "arrays") else batch)
+            if candidate.kind is SerialIterator:
+                self._expected.append(found)
+                if time.perf_counter() > end:
+                    break
+            elif summaries_differ(found, self._expected[number]):
+                return False
+        return True
