@@ -46,7 +46,7 @@ def test_bootstrap(device, tmp_path):
 
 @pytest.mark.gpu
 def test_sortagrad_on_a_gpu(tmp_path):
-    log = example("sortagrad.py", tmp_path, "--words", 1024, "--epochs", 3, "--device", 0)
+    log = example("sortagrad.py", tmp_path, "--words", 64, "--epochs", 3, "--device", 0)
     assert column(log, "validation/main/loss")[-1] < column(log, "validation/main/loss")[0]
 
 

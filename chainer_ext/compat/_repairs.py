@@ -95,6 +95,13 @@ _repair(
     "if (not cudnn_enabled and globals().get('_cupy_major', 0) < 14 and",
 )
 
+# Without NCCL, which only this updater needs, CuPy would warn at every import of Chainer.
+_repair(
+    "chainer.training.updaters.multiprocess_parallel_updater",
+    "    from cupy.cuda import nccl\n",
+    "    nccl = _shims.import_nccl()\n",
+)
+
 # On any stack, the master of a multi-node iterator sends the other ranks its serializer, which
 # fails if that holds an open file. They have their own, and need nothing from it.
 _repair(

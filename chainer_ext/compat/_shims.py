@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -82,6 +83,13 @@ def set_device(updater: Any, device: object) -> None:
     """Later batches go to `device`, which reads back as it was given. The model stays."""
     updater._device = device
     updater._input_device = None if device is None else sys.modules["chainer"].get_device(device)
+
+
+def import_nccl() -> object:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"\s*nccl library could not be loaded")
+        from cupy.cuda import nccl
+    return nccl
 
 
 class ModuleComplete(Exception):

@@ -101,7 +101,13 @@ class BorrowedGenerators:
         if bit_generator() is not self._source:
             numpy.random.set_bit_generator(self._source)  # type: ignore[attr-defined]
         with self._source.lock:  # A thread that drew from half a state could crash the process.
-            spare = "MT19937", _ANY_KEY, 0, self._had_spare, self._normal[0]
+            spare = (
+                "MT19937",
+                _ANY_KEY,
+                0,
+                self._had_spare,
+                self._normal[0] if self._had_spare else 0.0,
+            )
             NUMPY_GLOBAL.set_state(self._numpy or spare)
             self._memory.raw = self._words
         random.setstate(self._python)

@@ -101,7 +101,7 @@ class BlockShuffleOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  #
     """
 
     def __init__(self, block_size: int | ArrayLike, window: int = 8) -> None:
-        self.window = checks.whole("window", window)
+        self.window, self._size = checks.whole("window", window), 0
         self.block_size: Any = numpy.asarray(block_size)
         if not self.block_size.ndim:
             self.block_size = checks.whole("block_size", block_size)
@@ -115,27 +115,26 @@ class BlockShuffleOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  #
             )
 
     def _check_size(self, size: int) -> None:
+        """Also notes the size, which tells a short last block from one that is partly served."""
+        self._size = size
         if not isinstance(self.block_size, int) and (total := self.block_size.sum()) != size:
             raise ValueError(f"the sizes in block_size add up to {total} for {size} examples")
 
     def __call__(self, current_order: Indices, current_position: int) -> Indices:
         self._check_size(len(current_order))
-        return self._arrange(numpy.arange(len(current_order)), False)
+        return self.reorder(numpy.arange(len(current_order)))
 
     def reorder(self, indices: Indices) -> Indices:
         """Orders the rest of an epoch. The blocks that are partly served, so loaded, come first."""
-        return self._arrange(indices, True)
-
-    def _arrange(self, indices: Indices, is_rest: bool) -> Indices:
         order: Indices = numpy.random.permutation(indices)
-        sizes = self.block_size
-        blocks = (
-            order // sizes
-            if isinstance(sizes, int)
-            else sizes.cumsum().searchsorted(order, "right")
-        )
-        counts = numpy.bincount(blocks)
-        is_begun = is_rest & (counts < (sizes if isinstance(sizes, int) else sizes[: len(counts)]))
+        sizes, size = self.block_size, max(self._size, order.max(initial=-1) + 1)
+        if isinstance(sizes, int):
+            blocks = order // sizes
+            sizes = numpy.minimum(size - numpy.arange(0, size, sizes), sizes)
+        else:
+            blocks = sizes.cumsum().searchsorted(order, "right")
+        counts = numpy.bincount(blocks, minlength=len(sizes))
+        is_begun = counts < sizes
         waiting = numpy.random.permutation(numpy.flatnonzero((counts > 0) & ~is_begun))
         windows = numpy.zeros(len(counts), numpy.min_scalar_type(len(counts)))
         windows[waiting] = numpy.arange(len(waiting)) // self.window + 1

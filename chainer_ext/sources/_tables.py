@@ -127,10 +127,8 @@ def _arrow_values(name: str, array: Any) -> Array:
     array = array.dictionary_decode() if hasattr(array, "dictionary_decode") else array
     _check_nulls(name, array.null_count, array[:0].to_numpy(zero_copy_only=False).dtype)
     if hasattr(array.type, "permutation"):  # Tensors of one shape.
-        flat = _arrow_values(name, array.storage).reshape(len(array), *array.type.shape)
-        return flat.transpose(
-            0, *(1 + axis for axis in array.type.permutation or range(flat.ndim - 1))
-        )
+        _arrow_values(name, array.storage)  # For its nulls.
+        return numpy.asarray(array.to_numpy_ndarray())
     if hasattr(array.type, "list_size"):
         flat = _arrow_values(name, array.flatten())
         return flat.reshape(len(array), array.type.list_size, *flat.shape[1:])

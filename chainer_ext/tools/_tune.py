@@ -71,7 +71,7 @@ class Tuning:
             name = " ".join([_NAMES[each.kind], *each.arguments])
             figures = f"{each.speed:>12,.0f}{each.speed / candidates[0].speed:>10.2f}"
             lines.append(
-                f"{name:<38}{figures if each.speed else each.fault or 'not tried, for lack of time'}"
+                f"{name:<38}{figures if each.speed else each.fault or 'no time to try it'}"
             )
         given = [f"{name}=..." for name in _accepted(kind, options)]
         arguments = ["dataset", *[str(batch_size)] * bool(batch_size), *best.arguments, *given]

@@ -1,6 +1,8 @@
 import copy
+import functools
 import pickle
 import random
+import re
 import warnings
 from importlib import util
 
@@ -216,3 +218,30 @@ def test_a_plain_list_of_sequences_is_padded_as_chainer_pads_it(padding, width):
     rows = [(numpy.ones((n, width), "f"), numpy.ones(4 - n, "u1"), T[n]) for n in (2, 0, 4, 1)]
     expected = chainer.dataset.concat_examples(rows, None, padding)
     assert_same(concat_examples(rows, None, padding), expected)
+
+
+def test_lists_of_numbers_are_padded(make):
+    rows = [
+        {"ids": [1, 2], "score": []},
+        {"ids": [], "score": [2**40]},
+        {"ids": [3], "score": [0.5, 1]},
+    ]
+    pad = functools.partial(concat_examples, padding={"ids": -1, "score": 0})
+    expected = {
+        "ids": numpy.array([[1, 2], [-1, -1], [3, -1]]),
+        "score": numpy.array([[0, 0], [2**40, 0], [0.5, 1]]),
+    }
+    for converter in None, pad:
+        assert_same(pad(make(rows, 3, shuffle=False, converter=converter).next()), expected)
+
+
+@pytest.mark.parametrize("odd", [numpy.ones(2), numpy.ones((3, 1))])
+def test_the_example_that_cannot_be_stacked_is_named(make, odd):
+    rows = [(odd if i == 57 else numpy.ones(3), i) for i in range(100)]
+    with pytest.raises(
+        ValueError, match=rf"most.*\(3,\).*index 57 has \({re.escape(str(odd.shape))}"
+    ) as caught:
+        make(rows, 100, converter=concat_examples).next()
+    assert not hasattr(caught.value, "__notes__")
+    with pytest.raises(ValueError, match="example 7 of the batch"):
+        concat_examples(rows[50:])

@@ -272,3 +272,21 @@ def test_the_standard_error_of_an_autocorrelated_series_is_archs_and_of_a_plain_
     assert standard_error(series, 25, scheme="moving") == pytest.approx(theirs, rel=0.05)
     theirs = stats.bootstrap([noise], numpy.mean, random_state=0, method="basic").standard_error
     assert standard_error(noise) == pytest.approx(theirs, rel=0.05)
+
+
+@pytest.mark.parametrize("size", [50, 120, 400])
+def test_small_strata_of_groups_hold_out_the_size_that_is_asked(size):
+    groups, held = numpy.arange(1200) // 4, []
+    for seed in range(12):
+        view = BootstrapDataset(
+            groups, None, 1, 40, 1, size, seed, groups=groups, strata=groups // 3
+        )
+        held.append(numpy.concatenate(view.validation[:]))
+        assert abs(len(held[-1]) - size) <= 2
+    assert len(set(numpy.concatenate(held) // 3)) > 60  # Not always the same strata.
+
+
+def test_a_weighted_item_has_its_rows_in_random_order():
+    rows = numpy.arange(100)
+    view = BootstrapDataset(rows, None, 300, 100, 10, scheme="replacement", weights=numpy.ones(100))
+    assert {row for item in view[:] for row in item[:10]} == set(rows)

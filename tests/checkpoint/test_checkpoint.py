@@ -8,11 +8,15 @@ import signal
 import sys
 
 import chainer
+import chainer.links as L
 import numpy
 import pytest
 import whole_run
 from chainer.training import extensions, triggers
+from small_runs import script, train
 from support import ROOT, run, run_ranks
+from test_chainers_classes import Truncated
+from test_more_state import Summing
 from whole_run import build, ending
 
 import chainer_ext
@@ -269,6 +273,26 @@ def test_the_format_1_fixture_goes_on_as_its_run_did(tmp_path):
     expected = json.loads((ROOT / "tests/fixtures/checkpoint_log.json").read_text())
     assert ran[0] == 13
     assert end["log"] == [pytest.approx(entry, rel=1e-3) for entry in expected]
+
+
+def with_everything_of_format_2(out):
+    """The fixture was saved by this run after 14 iterations, and has its notes."""
+    total = numpy.zeros(3)
+    trainer = script(
+        out, net=lambda: Truncated(L.LSTM(4, 4)), updater=Summing, extra={"total": total}
+    )
+    trainer.extend(lambda t: total.__iadd__(t.model.predictor.out.b.array), "sum")
+    trainer.extend(extensions.ExponentialShift("lr", 0.9), trigger=(3, "iteration"))
+    trainer.extend(extensions.LogReport(["main/loss"], (2, "iteration"), log_name=None))
+    train(trainer)
+    return [*total, *(entry["main/loss"] for entry in trainer.get_extension("LogReport").log)]
+
+
+def test_the_format_2_fixture_goes_on_as_its_run_did(tmp_path, capsys):
+    folder = shutil.copytree(ROOT / "tests/fixtures/checkpoint_2", tmp_path / "out")
+    expected = json.loads((folder / "ending.json").read_text())
+    assert with_everything_of_format_2(folder) == pytest.approx(expected, rel=1e-3)
+    assert "iter14" in capsys.readouterr().err
 
 
 def test_a_signal_is_passed_to_the_scripts_handler_after_the_save(tmp_path):

@@ -282,3 +282,17 @@ def test_an_old_chainer_gets_a_clear_error(tmp_path):
     (tmp_path / "chainer.py").write_text("__version__ = '5.4.0'")
     done = run_script(tmp_path, "from chainer_ext import SerialIterator", check=False)
     assert "needs Chainer 6.0.0 or later, but 5.4.0" in done.stderr
+
+
+@pytest.mark.parametrize("batch_size", [2, 4])
+def test_a_deconvolution_whose_input_needs_no_gradient(batch_size):
+    link, x = (
+        chainer.links.Deconvolution2D(4, 2, 3, stride=2),
+        numpy.ones((batch_size, 4, 5, 5), "f"),
+    )
+    gradients = []
+    for given in x, chainer.Variable(x):
+        link.cleargrads()
+        chainer.functions.sum(link(given)).backward()
+        gradients.append(link.W.grad.tolist())
+    assert gradients[0] == gradients[1]

@@ -29,7 +29,8 @@ class CannotBuild(BaseException):
 def _compile(source, target, *flags):
     """Other processes may build the same target at the same time."""
     draft = target.with_name(f"{os.getpid()}-{threading.get_ident()}")
-    command = ["g++", "-std=c++17", "-O1", "-w", "-fpermissive", "-fPIC", *flags, "-o", draft]
+    command = ["g++", "-std=c++17", "-O1", "-w", "-fpermissive", "-fPIC", "-U_FORTIFY_SOURCE"]
+    command += [*flags, "-o", draft]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     if done.returncode:
         raise CannotBuild(f"the emulator cannot build a kernel:\n{done.stderr[:2000]}")

@@ -1,5 +1,6 @@
 // What CUDA gives a kernel, for g++: qualifiers, built-in functions, and a grid of threads.
 #include <math.h>
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <cassert>
@@ -75,15 +76,36 @@ inline T atomicCAS(T* p, Expected expected, Value value) {
 namespace emulator {
 
 // If a kernel has barriers, the threads of a block are coroutines, which yield at each barrier.
-static ucontext_t scheduler, threads[1024];
-static bool is_done[1024];
+// They switch by _longjmp, since swapcontext makes a system call each time.
+static jmp_buf scheduler, threads[1024];
+static bool is_started[1024], is_done[1024];
 static unsigned current;
 static void (*kernel)(void**);
 static void** kernel_arguments;
 
-static void run_thread() {
-  kernel(kernel_arguments);
-  is_done[current] = true;
+static __attribute__((noinline)) void yield() {
+  if (!_setjmp(threads[current])) _longjmp(scheduler, 1);
+}
+
+// A coroutine serves the thread of its number in every block.
+static void run_threads() {
+  while (true) {
+    kernel(kernel_arguments);
+    is_done[current] = true;
+    yield();
+  }
+}
+
+static __attribute__((noinline)) void resume() {
+  if (_setjmp(scheduler)) return;
+  if (is_started[current]) _longjmp(threads[current], 1);
+  is_started[current] = true;
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack.ss_size = 32768;
+  start.uc_stack.ss_sp = malloc(start.uc_stack.ss_size);
+  makecontext(&start, run_threads, 0);
+  setcontext(&start);
 }
 
 static inline void become(unsigned thread) {
@@ -93,22 +115,13 @@ static inline void become(unsigned thread) {
 }
 
 static inline void run_block_with_barriers(unsigned count) {
-  const size_t stack_size = 32768;
-  static char* stacks = (char*)malloc(1024 * stack_size);
-  for (unsigned thread = 0; thread < count; thread++) {
-    getcontext(&threads[thread]);
-    is_done[thread] = false;
-    threads[thread].uc_stack.ss_sp = stacks + thread * stack_size;
-    threads[thread].uc_stack.ss_size = stack_size;
-    threads[thread].uc_link = &scheduler;
-    makecontext(&threads[thread], run_thread, 0);
-  }
+  memset(is_done, 0, count);
   for (bool is_busy = true; is_busy;) {
     is_busy = false;
     for (unsigned thread = 0; thread < count; thread++) {
       if (is_done[thread]) continue;
       become(thread);
-      swapcontext(&scheduler, &threads[thread]);
+      resume();
       is_busy = true;
     }
   }
@@ -146,6 +159,4 @@ void call(void (*function)(Types...), void** pointers) {
 
 }  // namespace emulator
 
-static inline void __syncthreads() {
-  swapcontext(&emulator::threads[emulator::current], &emulator::scheduler);
-}
+static inline void __syncthreads() { emulator::yield(); }

@@ -8,7 +8,7 @@ import time
 import chainer
 import numpy
 import pytest
-from support import KINDS, SEEDED, Computed, Multithread, Serial, flat, load, save, take
+from support import KINDS, SEEDED, Computed, Multithread, Serial, flat, load, run_script, save, take
 
 import chainer_ext
 from chainer_ext import current_rng
@@ -319,3 +319,28 @@ def test_current_rng_outside_user_code():
     take(Serial(DRAWING, 3), 1)
     with pytest.raises(RuntimeError, match="current_rng"):
         current_rng()
+
+
+# Exits, and Python without a GIL
+
+
+def test_threads_are_not_stopped_within_an_example_at_exit(tmp_path):
+    script = """
+        import atexit, time, chainer, chainer_ext
+        running = set()
+        atexit.register(lambda: print(len(running)))  # As a library that closes its files.
+
+        def example(i):
+            running.add(i), time.sleep(0.05), running.discard(i)
+
+        dataset = chainer.datasets.TransformDataset(range(999), example)
+        iterator = chainer_ext.MultithreadIterator(dataset, 4, n_threads=4)
+        iterator.next()
+    """
+    assert run_script(tmp_path, script).stdout == "0\n"
+
+
+def test_each_example_is_claimed_once():
+    with Multithread(Computed(20000, int), 1000, n_threads=4) as iterator:
+        for _ in range(100):
+            assert iterator.next() == iterator.indices.tolist()

@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 from support import Computed, Multiprocess, Serial, assert_same, flat
 
 import chainer_ext
-from chainer_ext.core import EpochKey, Settings, Span, Task
+from chainer_ext.core import EpochKey, Layout, Settings, Span, Task, nests
 from chainer_ext.executors.processes import _child
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._codec import decode
@@ -92,6 +92,16 @@ def outcome(function, *arguments):
         return type(error)
 
 
+def with_padded_lists(examples):
+    layout = Layout.of(examples[0])
+    columns = layout.columns(examples)
+    for number, column in enumerate(columns or ()):
+        if all(map(nests.is_number_list, column)):
+            width, zero = max(map(len, column)), [type(x)(0) for row in column for x in row][:1]
+            columns[number] = [row + zero * (width - len(row)) for row in column]
+    return list(layout.rows(columns)) if columns else examples
+
+
 def through_a_worker(dataset):
     with Multiprocess(dataset, len(dataset), False, False, n_processes=1) as iterator:
         return iterator.next()
@@ -114,7 +124,12 @@ def test_any_examples_arrive_unchanged_and_convert_as_in_stock(send, count):
         batch = send(Computed(len(examples), examples.__getitem__))
         converted = outcome(chainer_ext.concat_examples, batch, None, padding)
         assert_same(list(batch), examples)
-        assert_same(converted, outcome(chainer.dataset.concat_examples, examples, None, padding))
+        expected = outcome(chainer.dataset.concat_examples, examples, None, padding)
+        if expected is ValueError and padding == 0:  # Chainer cannot pad lists of numbers.
+            expected = outcome(
+                chainer.dataset.concat_examples, with_padded_lists(examples), None, 0
+            )
+        assert_same(converted, expected)
 
     check()
 

@@ -226,3 +226,16 @@ def test_the_stall_warning_repeats(kind, tmp_path):
             chainer_ext.{kind}Iterator(dataset, 1, False, dataset_timeout=0.15).next()
     """
     assert run_script(tmp_path, script).stderr.count("still waiting") >= 3
+
+
+def test_pytorch_does_not_hang_in_a_forked_worker_whatever_omp_num_threads_is(tmp_path):
+    pytest.importorskip("torch")
+    script = """
+        import torch, chainer, chainer_ext
+        ones = torch.ones(500, 500) * 1  # This starts OpenMP's threads.
+        dataset = chainer.datasets.TransformDataset(range(2), lambda i: int((ones + ones).max()))
+        iterator = chainer_ext.MultiprocessIterator(dataset, 2, n_processes=1, start_method="fork")
+        print(iterator.next())
+    """
+    variables = {**os.environ, "OMP_NUM_THREADS": "2"}
+    assert run_script(tmp_path, script, env=variables, timeout=50).stdout == "[2, 2]\n"

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import chainer
+import chainer.functions as F
 import chainer.links as L
 import numpy
 import pytest
@@ -28,7 +29,7 @@ def test_the_log_and_the_evaluation_are_the_cpus(device, tmp_path):
             tmp_path / str(where), (2, "epoch"), net=lambda: L.Linear(4, 3), updater=on(where)
         )
         test = Serial(table(7), 4, repeat=False)
-        count = lambda x, t: (t >= 0).sum()  # noqa: E731
+        count = lambda x, t: t.size  # noqa: E731
         trainer.extend(chainer_ext.Evaluator(test, trainer.model, device=where, count=count))
         trainer.extend(chainer_ext.LoaderReport())
         trainer.extend(report := extensions.LogReport(["main/loss", "validation/main/loss"]))
@@ -44,7 +45,8 @@ def test_early_stopping_and_a_normalization_without_a_size_resume(device, tmp_pa
         stop = triggers.EarlyStoppingTrigger(patience=1, max_trigger=(4, "epoch"))
         return script(out, stop, net=net, updater=on(device))
 
-    assert_exact(make, tmp_path, lambda t: (values(t.model), float(t.stop_trigger.best)))
+    with chainer.using_device(device):  # Chainer compares the losses on the current device.
+        assert_exact(make, tmp_path, lambda t: (values(t.model), float(t.stop_trigger.best)))
 
 
 def test_declared_arrays_and_recurrent_state_stay_on_their_device(device, tmp_path):
@@ -74,13 +76,19 @@ def test_declared_arrays_and_recurrent_state_stay_on_their_device(device, tmp_pa
 
 @pytest.mark.parametrize("device", [1], indirect=True)
 def test_dropout_on_both_devices_of_a_parallel_updater_resumes(device, tmp_path):
+    class Dropped(L.Linear):
+        def forward(self, x):
+            return super().forward(F.dropout(x))
+
     def make(out):
         for number in (0, device):
             with chainer.using_device(number):
                 chainer.backends.cuda.cupy.random.seed(number)
         devices = {"main": 0, "second": device}
         return script(
-            out, updater=functools.partial(chainer.training.ParallelUpdater, devices=devices)
+            out,
+            net=lambda: Dropped(4, 3),
+            updater=functools.partial(chainer.training.ParallelUpdater, devices=devices),
         )
 
     assert_exact(make, tmp_path)

@@ -1,10 +1,13 @@
 """``on_error``, and the means to look inside an iterator."""
 
+import tracemalloc
+
 import numpy
 import pytest
 from support import Computed, Serial, flat, load, save, take
 
 import chainer_ext
+from chainer_ext.ordering import _orders
 
 pytestmark = pytest.mark.filterwarnings("ignore:example")
 
@@ -122,3 +125,41 @@ def test_the_seed_and_a_skip_give_a_batch_back(make):
     again.skip(39)
     assert again.next() == batch
     assert iterator.indices.tolist() == [i for i, _ in batch]
+
+
+def test_the_log_of_failures_is_not_copied_for_each_batch():
+    iterator = Serial(
+        Computed(10**5, lambda i: 1 // (int(i) % 2)),
+        20000,
+        shuffle=False,
+        on_error="skip",
+        max_errors=10**5,
+    )
+    iterator.next()
+    iterator.batch_size = 2
+    tracemalloc.start()
+    take(iterator, 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(iterator.failed) == 10003 and peak < 100_000
+
+
+def test_an_absurd_skip_or_number_of_ranks_is_refused_at_once(make):
+    with pytest.raises(ValueError, match=r"skip.*1,048,576 epochs"):
+        make(range(100), 10).skip(10**15)
+    with pytest.raises(ValueError, match="size of shard"):
+        make(range(100), 10, shard=(0, 10**12), seed=0)
+    once = make(range(100), 10, repeat=False)
+    once.skip(10**15)
+    assert list(once) == []
+
+
+def test_an_epoch_is_planned_once(make, monkeypatch):
+    def permute(cursor, values, plain=_orders.permute):
+        epochs.append(cursor.key.epoch)
+        return plain(cursor, values)
+
+    epochs = []
+    monkeypatch.setattr(_orders, "permute", permute)
+    take(make(Computed(6, int), 4), 12)
+    assert epochs == list(range(len(epochs))) and len(epochs) >= 9

@@ -252,6 +252,9 @@ def test_the_trainers_generators_are_left_as_they_were(make, normals):
         converter=lambda batch: numpy.random.randn(3),
     )
     assert draws(iterator.next) == draws(list)
+    before = numpy.random.get_state()[2:]
+    iterator.next()
+    assert numpy.random.get_state()[2:] == before
 
 
 @pytest.mark.skipif(not hasattr(numpy.random, "set_bit_generator"), reason="needs NumPy 1.24")

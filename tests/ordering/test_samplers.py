@@ -1,4 +1,5 @@
 import collections
+import functools
 import sys
 
 import chainer
@@ -8,7 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, Multiprocess, Serial, flat, take
 
-from chainer_ext import BucketOrderSampler, BufferShuffleOrderSampler, make_iterators
+from chainer_ext import (
+    BlockShuffleOrderSampler,
+    BucketOrderSampler,
+    BufferShuffleOrderSampler,
+    make_iterators,
+)
 
 
 @given(st.integers(0, 60), st.integers(1, 70))
@@ -98,3 +104,39 @@ def test_make_iterators(n_processes, kind):
 def test_make_iterators_checks_lengths():
     with pytest.raises(ValueError, match=r"test.*\[2, 1\]"):
         make_iterators([1], ([1, 2], [1]), 1)
+
+
+@pytest.mark.parametrize("toggles", [[0], [0, 1], [3], [2, 9, 10], [27]])
+@pytest.mark.parametrize("sizes", [10, [7, 0, 30, 1, 22, 9, 9, 35]])
+def test_a_cache_of_window_blocks_loads_each_block_once(sizes, toggles):
+    @functools.lru_cache(maxsize=3)
+    def load(block):
+        loads.append(block)
+
+    ends, loads, served = numpy.cumsum([10] * 12 if sizes == 10 else sizes), [], []
+    sampler = BlockShuffleOrderSampler(sizes, window=3)
+    iterator = Serial(
+        range(113), 4, shuffle=False, order_sampler=sampler, last_batch="short", seed=0
+    )
+    for number in range(29):
+        if number in toggles:
+            iterator.start_shuffle()
+        served += iterator.next()
+    for index in served:
+        load(ends.searchsorted(index, "right"))
+    assert sorted(served) == list(range(113)) != served
+    assert len(loads) == len(set(loads))
+    epochs = [flat(iterator, 29) for _ in range(4)]
+    assert len({frozenset(ends.searchsorted(epoch[:9], "right")) for epoch in epochs}) > 1
+    assert all(sorted(epoch) == list(range(113)) for epoch in epochs)
+
+
+@pytest.mark.parametrize("arguments", [(0,), ([4, 4],), ([4.5, 4.5],), ([10, -1],), (3, 0)])
+def test_bad_blocks(arguments):
+    with pytest.raises(ValueError, match=r"block_size|window"):
+        Serial(
+            range(9),
+            1,
+            shuffle=False,
+            order_sampler=BlockShuffleOrderSampler(*arguments),
+        )

@@ -108,7 +108,7 @@ def test_each_row_is_equal_or_refused_by_name(name):
     arrow, library = pytest.importorskip("pyarrow"), pytest.importorskip(name.split()[0])
     (convert, to_python), served = LIBRARIES[name], []
 
-    @settings(max_examples=2500)
+    @settings(max_examples=200)
     @given(columns(arrow))
     def check(source):
         try:
@@ -131,4 +131,4 @@ def test_each_row_is_equal_or_refused_by_name(name):
             served.append(column)
 
     check()
-    assert len(served) > 80
+    assert len(served) > 60

@@ -1,11 +1,12 @@
 """Each kind of column gives the batches that plain arrays give."""
 
+import copy
 import tracemalloc
 
 import numpy
 import pytest
 from pytest import importorskip as need
-from support import assert_same
+from support import ROOT, assert_same, run_script
 
 import chainer_ext
 from chainer_ext import BootstrapDataset, concat_examples, make_iterators
@@ -131,3 +132,88 @@ def test_nulls_are_refused_in_the_arrays_of_pandas_too():
     for column in pandas.array([1, None]), pandas.Categorical(["x", None]):
         with pytest.raises(ValueError, match=r"train\[0\] has 1 nulls"):
             make_iterators((column,), None, 1)
+
+
+def rows_of(data, **options):
+    return make_iterators(data, None, 99, shuffle=False, last_batch="short", **options)[0].next()
+
+
+def test_the_index_of_a_pandas_frame_is_no_feature_of_its_arrow_table():
+    frame = need("pandas").DataFrame(NAMED, INDEX)
+    assert_same(concat_examples(rows_of(need("pyarrow").Table.from_pandas(frame))), X)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_arrows_tensors_keep_their_shape(axes):
+    pictures = numpy.arange(120.0).reshape(5, 2, 3, 4).transpose(axes)
+    column = need("pyarrow").FixedShapeTensorArray.from_numpy_ndarray(pictures)
+    chunked = need("pyarrow").chunked_array([column[1:3], column[3:]])
+    assert_same(concat_examples(rows_of(chunked)), column.to_numpy_ndarray()[1:])
+
+
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_the_iterator_classes_read_a_frame_by_rows_and_warn_of_rounding(make, library):
+    new = getattr(need(library), "table" if library == "pyarrow" else "DataFrame")
+    iterator = make(frame := new(NAMED), 30, shuffle=False)
+    assert iterator.dataset is frame
+    assert_same(concat_examples(iterator.next()), X)
+    with pytest.warns(RuntimeWarning, match="'id'.*rounds"):
+        make(new({"id": [1, 2**53 + 1], "x": [0.5, 1]}), 1)
+    assert make(new({"text": ["a"], "x": [0.5]}), 1).next()[0].tolist() == ["a", 0.5]
+
+
+@pytest.mark.parametrize("path", ["train.parquet", "data/train", ROOT, b"x.h5"])
+def test_a_path_is_no_dataset(make, path):
+    for call in (
+        make,
+        lambda x, n: make_iterators((X, x), None, n),
+        lambda x, _: chainer_ext.pack(x),
+    ):
+        with pytest.raises(TypeError, match="is the path"):
+            call(path, 1)
+    assert make("Some text. More text.", 4, shuffle=False).next() == list("Some")
+
+
+class Remote:
+    """An array of a library that we do not know, which takes only slices."""
+
+    def __init__(self, array):
+        self.shape, self.dtype, self._array, self.rows_read = array.shape, array.dtype, array, 0
+
+    def __getitem__(self, rows):
+        if not isinstance(rows, slice):
+            raise IndexError("only slices")
+        self.rows_read += len(self._array[rows])
+        return self._array[rows]
+
+
+def test_a_lazy_array_of_any_library_is_read_on_demand():
+    lazy = Remote(X)
+    assert_same(*[BootstrapDataset([x], T, 1, 4, 2)[0] for x in (lazy, X)])
+    assert lazy.rows_read == 4
+    assert numpy.isnan(rows_of(Remote(numpy.ma.array([1.0, 2], mask=[0, 1])))[1])
+    with pytest.raises(ValueError, match="train has nulls"):
+        rows_of(Remote(numpy.ma.array([1, 2], mask=[0, 1])))
+
+
+@pytest.mark.parametrize("rows_in_chunk", [None, 1, 50])
+@pytest.mark.parametrize("dtype", ["f4", ">i2", "S3", "u1,f4"])
+def test_hdf5_in_any_chunks(rows_in_chunk, dtype, tmp_path):
+    x = numpy.arange(400).reshape(200, 2).astype(dtype)
+    with need("h5py").File(tmp_path / "x.h5", "w") as file:
+        column = file.create_dataset("x", data=x, chunks=rows_in_chunk and (rows_in_chunk, 2))
+        iterator = copy.deepcopy(make_iterators(column, None, 9)[0])
+        assert_same(list(iterator.next()), list(x[iterator.indices]))
+
+
+@pytest.mark.parametrize("start_method", ["forkserver", "spawn"])
+def test_an_hdf5_file_that_is_opened_at_the_top_of_a_script(start_method, tmp_path):
+    on_disk("h5py", tmp_path)[0].file.close()
+    script = f"""
+        import h5py, chainer_ext
+        labels = h5py.File("data.h5", "r")["t"]
+        if __name__ == "__main__":
+            options = dict(shuffle=False, n_processes=1, start_method={start_method!r})
+            print(*chainer_ext.make_iterators(labels, None, 3, **options)[0].next())
+    """
+    assert run_script(tmp_path, script).stdout == "0 1 2\n"

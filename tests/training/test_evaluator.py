@@ -88,3 +88,37 @@ def test_a_progress_bar_finds_the_length(stop, length, shown, tmp_path, capsys):
     trainer.extend(extensions.ProgressBar(length, update_interval=2, out=out))
     trainer.run()
     assert f"/ {shown}" in out.getvalue() + capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "item",
+    [lambda x: [x, x], lambda x: ([x, x], [x]), lambda x: (list(x[:, None]), list(x[:, None]))],
+)
+def test_lists_in_a_whole_batch(item):
+    def measure(*arrays):
+        first = arrays[0]
+        chainer.report({"mean": numpy.mean(first[0] if len(first[0]) > 1 else first)})
+
+    iterator = Serial([item(VALUES[:8]), item(VALUES[8:])], 1, repeat=False)
+    evaluator = chainer_ext.Evaluator(
+        iterator, chainer.Link(), chainer_ext.unwrap_batch, eval_func=measure
+    )
+    assert evaluator() == {"mean": pytest.approx(35)}
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+def test_a_count_makes_the_mean_per_token(make, batch_size):
+    rows = [{"x": VALUES[:1]}, {"x": VALUES[1:8]}, {"x": VALUES[:0]}, {"x": VALUES[8:]}]
+    evaluator = chainer_ext.Evaluator(
+        make(rows, batch_size, repeat=False),
+        chainer.Link(),
+        lambda batch, device: chainer_ext.concat_examples(batch, device, -1),
+        eval_func=lambda x: chainer.report({"mean": x[x >= 0].mean() if x.size else numpy.nan}),
+        count=lambda x: (x >= 0).sum(),
+    )
+    assert evaluator() == {"mean": pytest.approx(35)}
+
+
+def test_a_count_must_be_a_number():
+    with pytest.raises(ValueError, match="count must return"):
+        mean_of(Serial(VALUES, 4, False), count=lambda x: x > 0)

@@ -149,3 +149,25 @@ def test_loader_report_measures_chainers_iterators_and_leaves_them_as_they_were(
 def test_loader_report_refuses_what_is_no_iterator():
     with pytest.raises(TypeError, match="iterator must be"):
         chainer_ext.LoaderReport(DATA)
+
+
+@pytest.mark.parametrize("decorate", [lambda x: x, chainer.dataset.converter()])
+def test_the_loader_report_shows_a_slow_converter(decorate, tmp_path):
+    def slow(batch, device):
+        devices.add(type(device))
+        time.sleep(0.05)
+        return chainer_ext.concat_examples(batch)
+
+    devices, converter, optimizer = (
+        set(),
+        decorate(slow),
+        chainer.optimizers.SGD().setup(classifier()),
+    )
+    updater = training.StandardUpdater(Serial(DATA, 5), optimizer, converter, -1)
+    updater.update()
+    trainer = training.Trainer(updater, (1, "epoch"), str(tmp_path))
+    trainer.extend(chainer_ext.LoaderReport())
+    trainer.extend(log := extensions.LogReport())
+    trainer.run()
+    assert log.log[0]["loader/wait"] < 0.5 < log.log[0]["loader/convert"] < 1
+    assert updater.converter is converter and len(devices) == 1
