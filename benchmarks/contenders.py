@@ -14,7 +14,7 @@ CLASSES = {"serial": "Serial", "threads": "Multithread", "processes": "Multiproc
 
 def iterate(module, kind, stacker, on_iterator, dataset, workload, shuffle):
     """`module` has the iterator's class, and `stacker` the converter."""
-    converter = stacker.concat_examples
+    converter = workload.converter or stacker.concat_examples
     if workload.padding is not None:
         converter = functools.partial(converter, padding=workload.padding)
     options = {
@@ -22,7 +22,7 @@ def iterate(module, kind, stacker, on_iterator, dataset, workload, shuffle):
         "threads": {"n_threads": workload.n_threads},
         "processes": {"n_processes": workload.n_processes, "n_prefetch": workload.n_prefetch},
     }[kind]
-    if on_iterator and workload.collate:
+    if on_iterator and workload.collate and not workload.converter:
         options["converter"] = converter
     make = getattr(module, f"{CLASSES[kind]}Iterator")
     with make(dataset, workload.batch_size, shuffle=shuffle, **options) as iterator:
@@ -43,6 +43,7 @@ class Batches:
 
     def __init__(self, dataset, workload):
         self.dataset, self.collate, self.padding = dataset, workload.collate, workload.padding
+        self.converter = workload.converter
 
     def __len__(self):
         return len(self.dataset)
@@ -53,6 +54,10 @@ class Batches:
         if hasattr(self.dataset, "load_batch"):
             return self.dataset.load_batch(indices)
         rows = [self.dataset[i] for i in indices]
+        if self.converter:
+            return self.converter(rows)
+        if isinstance(rows[0], numpy.ndarray):
+            return numpy.array(rows)
         if self.padding is not None:
             return tuple(map(self._pad, zip(*rows)))
         return tuple(map(numpy.array, zip(*rows))) if self.collate else rows[0]
@@ -81,7 +86,9 @@ def _torch(dataset, workload, shuffle, workers, tensors):
         options["prefetch_factor"] = max(2, workload.n_prefetch // workers)
     sampler = index_batches(dataset, workload, shuffle)
     for batch in data.DataLoader(Batches(dataset, workload), None, sampler=sampler, **options):
-        if tensors and workload.collate:
+        if tensors and hasattr(batch, "numpy"):
+            batch = batch.numpy()
+        elif tensors and workload.collate:
             batch = tuple([tensor.numpy() for tensor in batch])
         elif tensors:
             batch = [(x.numpy(), t.numpy()) for x, t in batch]

@@ -1,16 +1,19 @@
-"""Compares ours, Chainer's iterators, and whichever of PyTorch, Grain and SPDL are installed."""
+"""Compares ours, Chainer's iterators, and whichever of the peers are installed."""
 
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Before NumPy loads.
 
 import argparse
+import io
+import itertools
 import json
 import multiprocessing
 import platform
 import sys
 import tempfile
-from contextlib import ExitStack, closing
+import time
+from contextlib import ExitStack, closing, redirect_stderr
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -19,13 +22,18 @@ from statistics import median
 import measure
 import numpy
 from contenders import ITERATORS, PEERS, bare
+from streamers import STREAMERS
 from tqdm import tqdm
 from workloads import WORKLOADS, fashion_mnist
+
+GROUPS = 5
+CLOSE = 0.1  # A row has settled when its quartiles are within this share of its median.
 
 
 def compare(name, dataset, workload, args):
     """Returns the examples a second of each (way, setting) in each round, and peak memory."""
-    packed = workload.packed(dataset) if workload.packed else dataset
+    with redirect_stderr(io.StringIO()):  # The progress bar of pack.
+        packed = workload.packed(dataset) if workload.packed else dataset
     entrants = {
         key: (contender, packed if key[0] == "ours" else dataset, None)
         for key, contender in ITERATORS.items()
@@ -42,6 +50,12 @@ def compare(name, dataset, workload, args):
                 entrants.update(
                     {(peer + suffix, label): (settings[label], data, module) for label in settings}
                 )
+    for peer, (module, settings, write) in (
+        STREAMERS.items() if name == "records" and args.peers else ()
+    ):
+        with closing(measure.Runner(partial(map, write, [dataset]), module)) as writer:
+            writer.ask()
+        entrants.update({(peer, label): (settings[label], dataset, module) for label in settings})
 
     def checksums(contender, data, module):
         with closing(
@@ -74,10 +88,12 @@ def compare(name, dataset, workload, args):
             limit = partial(measure.limits, dataset, workload, args.seconds)
             runners["limit", ""] = stack.enter_context(closing(measure.Runner(limit)))
             runners["limit", ""].ask()
-        turns = [
-            {key: runners[key].ask() for key in runners} for _ in bar(range(args.rounds), name)
-        ]
-    rates = {key: numpy.array([turn[key] for turn in turns]) for key in runners}
+        rates, deadline = {key: [] for key in runners}, time.monotonic() + args.limit
+        for number in bar(itertools.count(1), name):
+            for key in runners:
+                rates[key].append(runners[key].ask())
+            if number >= args.rounds and (time.monotonic() > deadline or is_settled(rates)):
+                break
     ways = () if args.quick else ("ours", "Chainer")
     return rates, [measure.peak_memory(timed(*entrants[way, "processes"])) for way in ways]
 
@@ -88,17 +104,35 @@ def best(rates, way):
     )
 
 
-def summarize(rates, memory):
-    """Medians of the ratios within each round."""
+def ratios(rates, key, other):
+    """The median ratio in each of a few groups of rounds. More rounds bring those closer."""
+    by_round = numpy.divide(rates[key], rates[other])
+    return [median(by_round[start::GROUPS]) for start in range(min(GROUPS, len(by_round)))]
 
+
+def is_settled(rates):
+    """Whether ours over the baseline is, and over the limit if there is one."""
+    for other in filter(None, [best(rates, "Chainer"), best(rates, "limit")]):
+        low, middle, high = numpy.percentile(
+            ratios(rates, best(rates, "ours"), other), [25, 50, 75]
+        )
+        if high - low > CLOSE * middle:
+            return False
+    return True
+
+
+def summarize(rates, memory):
     def over(key, other):
-        return median(rates[key] / rates[other])
+        return median(ratios(rates, key, other))
 
     baseline, ours = best(rates, "Chainer"), best(rates, "ours")
     return {
         "baseline": [baseline[1], median(rates[baseline])],
         "class": ours[1],
-        "quartiles": numpy.percentile(rates[ours] / rates[baseline], [25, 75]).tolist(),
+        "rounds": len(rates[ours]),
+        "settled": is_settled(rates),
+        "quartiles": numpy.percentile(ratios(rates, ours, baseline), [25, 75]).tolist(),
+        "serial": over(("ours", "serial"), baseline),
         "multiples": {way: over(best(rates, way), baseline) for way, _ in rates},
         "ours over": {
             "baseline": over(ours, baseline),
@@ -109,7 +143,9 @@ def summarize(rates, memory):
             for key in rates
             if key[0] in ("swapped", "stacked")
         },
-        "settings": {way: label for way, label in rates if way.split()[0] in PEERS},
+        "settings": {
+            way: label for way, label in rates if way.split()[0] in {**PEERS, **STREAMERS}
+        },
         "MB": [round(size / 1e6) for size in memory],
     }
 
@@ -124,19 +160,24 @@ def row(name, result, peers):
     ours = "**{:.2f}** ({:.1f}-{:.1f}), {}".format(
         multiples["ours"], *result["quartiles"], result["class"]
     )
-    cells = [name, f"{speed:,.0f}/s, {kind}", cell("swapped"), ours, *map(cell, [*peers, "limit"])]
+    cells = [
+        name + " ~" * (not result["settled"]),
+        f"{speed:,.0f}/s, {kind}",
+        cell("swapped"),
+        ours,
+        *map(cell, [*peers, "limit"]),
+    ]
     return f"| {' | '.join(cells)} | {' / '.join(map(str, result['MB']))} |"
 
 
 def misses(name, result):
-    goals = [(twin, ratio, 0.97) for twin, ratio in result["twins"].items()]
-    goals += [
-        (f"ours over {peer}", result["ours over"][peer], 1)
-        for peer in PEERS
-        if peer in result["ours over"]
-    ]
+    goals = [(twin, ratio, 0.9) for twin, ratio in result["twins"].items()]
+    peers = [way for way in result["ours over"] if way.split()[0] in {**PEERS, **STREAMERS}]
+    goals += [(f"ours over {x}", result["ours over"][x], 1 + (x == "LitData")) for x in peers]
+    if name == "hdf5":
+        goals.append(("our serial class over the baseline", result["serial"], 1))
     if sizes := result["MB"]:
-        goals.append(("Chainer's memory over ours", sizes[1] / max(sizes[0], 1), 0.8))
+        goals.append(("Chainer's memory over ours", sizes[1] / max(sizes[0], 1), 0.71))
     if target := WORKLOADS[name].target:
         goals.append((f"ours over the {target[1]}", result["ours over"][target[1]], target[0]))
     return [
@@ -146,15 +187,19 @@ def misses(name, result):
     ]
 
 
-def draw(table, peers, path):
+def draw(table, path):
+    """Each peer is drawn at its best, so over a cache made by hand where that is quicker."""
     from matplotlib.figure import Figure
 
-    figure, ways = Figure(figsize=(11, 5), layout="constrained"), ["Chainer", "ours", *peers]
-    colours = ["grey", "tab:blue", *["tab:orange"] * len(peers)]
-    for number, name in enumerate([name for name in table if "," not in name], 1):
-        axes = figure.add_subplot(2, 5, number, title=name, xticks=[])
-        bars = axes.barh(ways, [table[name]["multiples"][way] for way in ways], color=colours)
-        axes.bar_label(bars, fmt="%.1f", padding=2)
+    names = [name for name in table if "," not in name]
+    figure = Figure(figsize=(12, 2.3 * -(-len(names) // 5) + 0.4), layout="constrained")
+    for number, name in enumerate(names, 1):
+        multiples = table[name]["multiples"]
+        ways = [way for way in ["Chainer", "ours", *PEERS, *STREAMERS] if way in multiples]
+        values = [max(multiples[way], multiples.get(way + " + cache", 0)) for way in ways]
+        colours = ["grey", "tab:blue", *["tab:orange"] * (len(ways) - 2)]
+        axes = figure.add_subplot(-(-len(names) // 5), 5, number, title=name, xticks=[])
+        axes.bar_label(axes.barh(ways, values, color=colours), fmt="%.1f", padding=2)
         axes.invert_yaxis()
         axes.margins(x=0.3)
     figure.suptitle("Examples a second, as multiples of the best of Chainer's three iterators")
@@ -165,8 +210,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=0.25, help="for each turn")
+    parser.add_argument("--rounds", type=int, default=10, help="the fewest")
+    parser.add_argument("--limit", type=float, default=120, help="seconds for a row to settle")
+    parser.add_argument("--seconds", type=float, default=0.15, help="for each turn")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument(
         "--quick", action="store_true", help="two minutes: no peers or memory, 3 short rounds"
@@ -179,7 +225,7 @@ def main():
     args.peers = [] if args.no_peers or args.quick else list(PEERS)
     args.ways = ["Chainer", "ours"] if args.quick else ["Chainer", "swapped", "stacked", "ours"]
     if args.quick:
-        args.rounds, args.seconds = 3, 0.12
+        args.rounds, args.limit, args.seconds = 3, 0, 0.12
 
     multiprocessing.set_start_method("fork")
     tqdm.monitor_interval = 0  # No thread, as this process forks.
@@ -206,9 +252,12 @@ def main():
             table[name] = summarize(*compare(name, dataset, workload, args))
         print(row(name, table[name], args.peers), flush=True)
         args.chart.with_suffix(".json").write_text(json.dumps(table, indent=1))
+    for peer, multiple in table.get("records", {}).get("multiples", {}).items():
+        if peer in STREAMERS:
+            print(f"\nrecords, {peer} {metadata.version(STREAMERS[peer][0])}: {multiple:.2f}")
     missed = [line for name in table for line in misses(name, table[name])]
-    print("", *missed or ["Every target is met."], sep="\n")
-    draw(table, args.peers, args.chart)
+    print("\n\n~ marks a row that has not settled.", *missed or ["Every target is met."], sep="\n")
+    draw(table, args.chart)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import time
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional
@@ -162,6 +163,40 @@ class Speech:
         return utterances
 
 
+def concatenate_sides(rows, device=None):
+    return tuple(map(numpy.concatenate, zip(*rows)))
+
+
+def four_packs(pairs):
+    quarter = len(pairs) // 4
+    packs = [chainer_ext.pack(pairs[at : at + quarter]) for at in range(0, len(pairs), quarter)]
+    return chainer.datasets.ConcatenatedDataset(*packs)
+
+
+def hdf5_column(images, labels, folder):
+    import h5py
+
+    with h5py.File(Path(folder, "rows.h5"), "w") as file:
+        rows = numpy.random.default_rng(0).random((100_000, 16), "f")
+        file.create_dataset("x", data=rows, chunks=(1, 16))
+    return h5py.File(Path(folder, "rows.h5"), "r")["x"]
+
+
+class Records:
+    """100,000 arrays of 4 KiB with labels, read from one file by offset."""
+
+    def __init__(self, images, labels, folder):
+        self.folder = Path(folder)
+        (self.folder / "records").write_bytes(numpy.random.default_rng(0).bytes(len(self) * 4096))
+        self.file = os.open(self.folder / "records", os.O_RDONLY)
+
+    def __len__(self):
+        return 100_000
+
+    def __getitem__(self, i):
+        return numpy.frombuffer(os.pread(self.file, 4096, i * 4096), "u1"), numpy.int64(i % 10)
+
+
 class Workload(NamedTuple):
     build: Callable  # From Fashion-MNIST's images and labels, and a folder for files.
     batch_size: int
@@ -172,6 +207,8 @@ class Workload(NamedTuple):
     n_prefetch: int = 1
     collate: bool = True
     padding: Optional[int] = None
+    #: The updater's converter, if it is not ``concat_examples``.
+    converter: Optional[Callable] = None
     #: How we cache the dataset, and how a peer's user would.
     packed: Optional[Callable] = None
     by_hand: Optional[Callable] = None
@@ -204,7 +241,7 @@ WORKLOADS = {
     "jpeg": Workload(_jpeg, 32, (0.9, "limit")),
     "speech": Workload(lambda *_: Speech(), 1, (1.75, "baseline"), n_prefetch=8, collate=False),
     "tokens": Workload(
-        sentences, 64, (8, "baseline"), padding=0, packed=chainer_ext.pack, by_hand=FlatSentences
+        sentences, 64, (12, "baseline"), padding=0, packed=chainer_ext.pack, by_hand=FlatSentences
     ),
     "cached": Workload(
         lambda images, *_: cropped(Pictures(images, 3200)),
@@ -213,8 +250,23 @@ WORKLOADS = {
         packed=lambda dataset: cropped(chainer_ext.pack(dataset._dataset)),
         by_hand=decoded_by_hand,
     ),
-    "remote": Workload(lambda *_: Remote(), 32, (4, "baseline"), n_processes=8, n_threads=32),
+    "remote": Workload(lambda *_: Remote(), 32, (5, "baseline"), n_processes=8, n_threads=32),
     "training": Workload(_augment, 128, steps=60000 // 128),
+    "packs": Workload(
+        sentences, 64, (6, "baseline"), padding=0, packed=four_packs, by_hand=FlatSentences
+    ),
+    "rows": Workload(
+        sentences, 64, (0.7, "baseline"), converter=concatenate_sides, packed=chainer_ext.pack
+    ),
+    "hdf5": Workload(
+        hdf5_column,
+        512,
+        (1.3, "baseline"),
+        packed=lambda x: chainer_ext.make_iterators(x, None, 1)[0].dataset,
+    ),
+    "records": Workload(
+        Records, 64, (7, "baseline"), packed=lambda x: chainer_ext.pack(x, x.folder / "packed")
+    ),
     "jpeg, files": Workload(lambda images, _, folder: cropped(Pictures(images, 60000, folder)), 32),
     "jpeg, forkserver": Workload(_jpeg, 32, start_method="forkserver"),
 }
