@@ -33,6 +33,8 @@ class Scope:
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 #: Loader threads share the global generators with the trainer, so they must not seed them.
 in_loader_thread: ContextVar[bool] = ContextVar("in_loader_thread", default=False)
+#: A worker process draws nothing between its tasks, so its generators need no restoring there.
+in_worker: ContextVar[bool] = ContextVar("in_worker", default=False)
 
 
 def call_user_code(scope: Scope, function: Callable[..., T], *arguments: object) -> T:
@@ -40,14 +42,16 @@ def call_user_code(scope: Scope, function: Callable[..., T], *arguments: object)
 
     A signal handler may raise in the middle of restoring, which is then done a second time.
     """
-    config = _settings.local_config()
-    generators = None if in_loader_thread.get() else _seeding.BorrowedGenerators()
-    saved = _scope.get(), config, config.copy(), generators
+    outer, config, seeds = _scope.get(), _settings.local_config(), not in_loader_thread.get()
+    generators = _seeding.SavedGenerators() if seeds and (outer or not in_worker.get()) else None
+    saved = outer, config, config.copy(), generators
     try:
         try:
             _scope.set(scope)
             if generators:
-                generators.seed(scope.purpose, scope.key)
+                generators.take_spare()
+            if seeds:
+                _seeding.seed_globals(scope.purpose, scope.key)
             return function(*arguments)
         finally:
             _leave(*saved)
@@ -60,7 +64,7 @@ def _leave(
     outer: Scope | None,
     config: dict[str, object],
     values: dict[str, object],
-    generators: _seeding.BorrowedGenerators | None,
+    generators: _seeding.SavedGenerators | None,
 ) -> None:
     _scope.set(outer)
     config.clear()

@@ -56,13 +56,33 @@ def number(purpose: str, *numbers: int) -> int:
 
 def bits(purpose: str, *numbers: int) -> numpy.random.PCG64:
     """Random bits that NumPy promises to keep the same in every version."""
-    return numpy.random.PCG64(int.from_bytes(_digest(purpose, numbers), "little"))
+    digest = _digest(purpose, numbers)
+    # The seed is one long integer. NumPy is slow to cut that into words, so we give it the words.
+    length = (len(digest.rstrip(b"\0")) + 3) // 4
+    return numpy.random.PCG64(numpy.frombuffer(digest, "<u4", length))
 
 
-class BorrowedGenerators:
+def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
+    # NumPy's and Python's are Mersenne Twisters, which one key would make draw the same numbers.
+    digest, source = _digest(purpose, numbers), bit_generator()
+    if type(source) is numpy.random.MT19937 and any(digest[12:16]):
+        # Python expands a key of four words exactly as NumPy does, in half the time.
+        random.seed(int.from_bytes(digest[:16], "little"))
+        with source.lock:
+            NUMPY_GLOBAL.set_state(("MT19937", random.getstate()[1], 624, False, 0.0))
+    else:
+        numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
+        with source.lock:  # Seeding another bit generator keeps the spare normal deviate.
+            NUMPY_GLOBAL.set_state({**NUMPY_GLOBAL.get_state(legacy=False), "has_gauss": 0})
+    random.seed(int.from_bytes(digest[16:], "little"))
+    _libraries.seed(digest[12:20])
+
+
+class SavedGenerators:
     """The global generators, saved so that user code can have them seeded.
 
-    A signal handler may raise anywhere. So saving changes nothing, and `restore` may be repeated.
+    A signal handler may raise anywhere. So the constructor changes nothing, and the two methods
+    may be repeated. Call `take_spare` before the generators are used or seeded.
     """
 
     def __init__(self) -> None:
@@ -75,7 +95,7 @@ class BorrowedGenerators:
         self._numpy = None if self._words else numpy.random.get_state(legacy=False)
         self._had_spare = bool(self._numpy["has_gauss"]) if self._numpy else None
 
-    def _take_spare(self) -> None:
+    def take_spare(self) -> None:
         """NumPy makes normal deviates in pairs, and keeps the second outside the bit generator.
 
         ``get_state`` would show it, but takes as long as a light batch. So we draw one deviate:
@@ -86,29 +106,13 @@ class BorrowedGenerators:
         if self._had_spare is None:
             self._had_spare = self._memory.raw == self._words
 
-    def seed(self, purpose: str, numbers: tuple[int, ...]) -> None:
-        self._take_spare()
-        if not self._had_spare:  # Our draw has left one, and only a Twister's seeding clears it.
-            numpy.random.standard_normal()
-        # Both are Mersenne Twisters, which one key would make draw the same numbers.
-        digest = _digest(purpose, numbers)
-        numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
-        random.seed(int.from_bytes(digest[16:], "little"))
-        _libraries.seed(digest[12:20])
-
     def restore(self) -> None:
-        self._take_spare()
+        self.take_spare()
         if bit_generator() is not self._source:
             numpy.random.set_bit_generator(self._source)  # type: ignore[attr-defined]
         with self._source.lock:  # A thread that drew from half a state could crash the process.
-            spare = (
-                "MT19937",
-                _ANY_KEY,
-                0,
-                self._had_spare,
-                self._normal[0] if self._had_spare else 0.0,
-            )
-            NUMPY_GLOBAL.set_state(self._numpy or spare)
+            spare = self._normal[0] if self._had_spare else 0.0
+            NUMPY_GLOBAL.set_state(self._numpy or ("MT19937", _ANY_KEY, 0, self._had_spare, spare))
             self._memory.raw = self._words
         random.setstate(self._python)
         _libraries.restore(*self._others)

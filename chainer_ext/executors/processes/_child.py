@@ -119,6 +119,7 @@ def _use_one_thread(is_forked: bool) -> None:
 
 def _serve(loader: Loader, channel: Channel) -> None:
     gate.in_loader_thread.set(False)  # A loader thread may have forked this process.
+    gate.in_worker.set(True)
     buffers: defaultdict[int, BufferWriter] = defaultdict(BufferWriter)
     while True:
         for data, settings, announce, number, dropped in channel.receive():
