@@ -125,7 +125,8 @@ class ConvertedBatch:
             shapes = [getattr(item, "shape", ()) for item in part]
             if any(shape[:1] != (self._length,) for shape in shapes):
                 return True
-            # As many fields as examples? Those differ in kind, or have one axis more than rows.
+            # It may also be a list of fields, if there are as many as examples. Fields differ
+            # in dtype, or each has one axis more than in an example.
             is_mixed = len({(item.dtype, item.ndim) for item in part}) > 1
             return not is_mixed and tuple(len(shape) - 1 for shape in shapes) != self._axes
 

@@ -91,9 +91,8 @@ def _concat_values(values: list[Example], padding: Example, layout: Layout) -> E
     if padding is not None and all(map(nests.is_number_list, values)):
         lengths = numpy.array(list(map(len, values)))
         if lengths.min() < lengths.max():
-            return Ragged(numpy.array(list(chain.from_iterable(values))), None, lengths).padded(
-                padding
-            )
+            flat = numpy.array(list(chain.from_iterable(values)))
+            return Ragged(flat, None, lengths).padded(padding)
     if layout.kind is None:
         return chainer.dataset.concat_examples(values, None, padding)
     return chainer.dataset.concat_examples(list(zip(values)), None, (padding,))[0]
@@ -112,11 +111,9 @@ def _name_the_odd_one(error: ValueError, rows: list[Example], indices: Indices |
         axes = [[len(x) for x in each] for each in ranking]
         odd = next((x for x, own in zip(ranking, axes) if own != axes[0]), ranking[-1])
         row = shapes.index(odd)
-        name = (
-            f"example {row} of the batch"
-            if indices is None
-            else f"the example at index {indices[row]}"
-        )
+        name = f"example {row} of the batch"
+        if indices is not None:
+            name = f"the example at index {indices[row]}"
         raise ValueError(
             f"cannot stack a batch in which most shapes are {ranking[0]}, but {name} has {odd}. "
             "For unequal sizes, pass padding=. If the shape changes with the epoch, give the "

@@ -40,10 +40,8 @@ class Ragged:
     def join(cls, parts: list[Ragged], places: Indices) -> Ragged:
         """The rows of all `parts`, of which the i-th goes to row ``places[i]``."""
         values = numpy.concatenate([part.compact().values for part in parts])
-        whole, rows = (
-            cls(values, None, numpy.concatenate([x.lengths for x in parts])),
-            places.argsort(),
-        )
+        whole = cls(values, None, numpy.concatenate([part.lengths for part in parts]))
+        rows = places.argsort()
         return cls(values, whole.starts[rows], whole.lengths[rows])
 
     def compact(self) -> Ragged:

@@ -100,9 +100,8 @@ class BootstrapDataset(EpochDataset):
 
         self._scheme: Scheme
         if "weights" in names:
-            self._scheme = WeightedReplacement(
-                split, sizes, checks.weights("weights", per_row["weights"])
-            )
+            checked = checks.weights("weights", per_row["weights"])
+            self._scheme = WeightedReplacement(split, sizes, checked)
         else:
             self._scheme = SCHEMES[scheme][bool(names)](split, sizes)
         self._check_enough(held)
@@ -158,10 +157,8 @@ class BootstrapDataset(EpochDataset):
             epoch: By default the current one, which at an epoch's end is already the next.
         """
         if epoch is not None:
-            scope = Scope(
-                "bag", (), checks.whole("epoch", epoch, 0) - self._first_epoch, self._rank
-            )
-            return call_user_code(scope, self.out_of_bag, index)
+            elapsed = checks.whole("epoch", epoch, 0) - self._first_epoch
+            return call_user_code(Scope("bag", (), elapsed, self._rank), self.out_of_bag, index)
         unused = numpy.ones(self._columns.length, bool)
         unused[self._split.held_out.rows] = False
         for each in range(self._sizes.n_items) if index is None else [index]:

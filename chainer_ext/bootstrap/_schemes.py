@@ -71,10 +71,8 @@ def _choose_blocks(units: Indices, count: int, block: int, rng: Generator) -> In
 class Partition(Scheme):
     def needs(self) -> tuple[int, str]:
         count, size, _ = self.sizes
-        return (
-            count * size,
-            f"a partition into n_virtual_batches={count} of virtual_batch_size={size}",
-        )
+        reason = f"a partition into n_virtual_batches={count} of virtual_batch_size={size}"
+        return count * size, reason
 
     def draw(self, state: Indices, index: int, rng: Generator) -> Indices:
         return state[index * self.sizes.item : (index + 1) * self.sizes.item].copy()

@@ -39,13 +39,8 @@ class Columns:
     def beside(self, name: str, values: ArrayLike) -> Any:
         """Checks that there is a value for each row."""
         column = as_column(name, values)
-        array = numpy.asarray(
-            column.get()
-            if is_gpu_array(column)
-            else column[:]
-            if isinstance(column, LazyColumn)
-            else column
-        )
+        column = column[:] if isinstance(column, LazyColumn) else column
+        array = numpy.asarray(column.get() if is_gpu_array(column) else column)
         if array.shape != (self.length,):
             raise ValueError(f"{name} must have {self.length} entries, not shape {array.shape}")
         return array

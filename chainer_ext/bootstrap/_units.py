@@ -88,9 +88,8 @@ class Groups(Units):
         if of_rows is not None:
             self.strata = of_rows[members[self._bounds[:-1]]]
             for chunk, numbers in groups.chunks():
-                self._refuse(
-                    numbers[self.strata[numbers] != of_rows[chunk]], "lies in several strata"
-                )
+                mixed = numbers[self.strata[numbers] != of_rows[chunk]]
+                self._refuse(mixed, "lies in several strata")
 
     def _refuse(self, groups: Indices, problem: str) -> None:
         for name in self._names[groups[:1]].tolist():

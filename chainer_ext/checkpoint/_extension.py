@@ -76,9 +76,8 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         self._step_aside(trainer)  # An earlier start may have failed.
         ranks, main = self._communicator, unwrap(iterators_of(trainer).get("main"))
         optimizers = trainer.updater.get_all_optimizers().values()
-        self._has_unknown_ranks = not ranks and any(
-            hasattr(x, "actual_optimizer") for x in optimizers
-        )
+        is_multi_node = any(hasattr(optimizer, "actual_optimizer") for optimizer in optimizers)
+        self._has_unknown_ranks = is_multi_node and not ranks
         if self._has_unknown_ranks:
             checks.warn("under ChainerMN, every rank needs a Checkpoint with communicator=")
         shard = getattr(main, "shard", None)
@@ -89,7 +88,7 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
             folder.lock()
             self._resumed = folder.newest()
         finally:
-            folder.unlock()  # Until `_begin`, as nobody tells us if another initializer fails.
+            folder.unlock()  # `_begin` locks again. Until then, another initializer may fail.
         saved = self._resumed[1].header.get("fingerprint") if self._resumed else None
         self._fingerprint = None
         if isinstance(main, ToggleableShuffling):
@@ -110,9 +109,8 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
                 f"{path} is of a run on {name.n_ranks} ranks, not {n_ranks}: only a run "
                 "whose iterator has shard= resumes on another number"
             )
-        if any(
-            hasattr(x, "communicated_target") for x in trainer.updater.get_all_optimizers().values()
-        ):
+        optimizers = trainer.updater.get_all_optimizers().values()
+        if any(hasattr(optimizer, "communicated_target") for optimizer in optimizers):
             raise ValueError(
                 "ChainerMN's optimizer with double_buffering=True cannot be resumed, since a "
                 "gradient is always under way: switch that off to go on"
@@ -161,7 +159,7 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         return data and data.header
 
     def _go_on_from(self, trainer: Trainer, iteration: int) -> None:
-        """Done alike after a save, and after a resume from it."""
+        """Starts the self-check. A save and a resume from it must both do exactly this."""
         self._saved_at, self._optimizers, folder = iteration, optimizers_of(trainer), self._folder
         self._check = SelfCheck(folder.path / folder.name(iteration).notes, iteration)
         _generators.reseed_cupy(self._state.links(), iteration, folder.rank)
@@ -200,11 +198,10 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         return bool(stops)
 
     def _save(self, trainer: Trainer, is_final: bool) -> None:
+        # An optimizer that has made no update in this iteration is summing gradients.
         summing = {k for k, x in optimizers_of(trainer).items() if self._steps.get(k) == x.t}
-        data, iteration = (
-            self._state.capture(self._stop_state.values, summing),
-            trainer.updater.iteration,
-        )
+        data = self._state.capture(self._stop_state.values, summing)
+        iteration = trainer.updater.iteration
         data.header.update(sharded=self._is_sharded, fingerprint=self._fingerprint, final=is_final)
         self._folder.save(iteration, data, _models.has_nan(trainer), self._keep)
         self._go_on_from(trainer, iteration)

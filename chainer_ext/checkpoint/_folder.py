@@ -97,7 +97,7 @@ class CheckpointFolder:
         data.header["last_finite"] = self.last_finite
 
         def write() -> None:
-            (self.path / name.notes).unlink(missing_ok=True)  # Those of a file that was deleted.
+            (self.path / name.notes).unlink(missing_ok=True)  # Left by a file that was deleted.
             _format.write_checkpoint(self.path / str(name), self._draft, data)
 
         self._on_all_ranks(write)  # Nothing is deleted, and no rank exits, until all have written.

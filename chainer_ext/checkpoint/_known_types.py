@@ -77,9 +77,8 @@ def known(value: object) -> Known:
 
 
 def subject_of(value: Any, trainer: Trainer) -> str:
-    names = {
-        id(optimizer): name for name, optimizer in trainer.updater.get_all_optimizers().items()
-    }
+    """What an object is about: the key that it watches, say, or the file that it writes."""
+    names = {id(each): name for name, each in trainer.updater.get_all_optimizers().items()}
     parts = [getattr(value, name, None) for name in known(value).subject]
     words = [part if isinstance(part, str) else names.get(id(part), "main") for part in parts]
     return " ".join(word for word in words if word != "main")

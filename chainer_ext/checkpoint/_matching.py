@@ -67,6 +67,8 @@ def match(saved: Sequence[Identity], current: Sequence[Identity]) -> dict[Identi
         stem = re.sub(r"_\d+$", "", name)
         return stem if stem in names else name
 
+    # From the surest match to the loosest: extensions by name and then by order, and what they
+    # hold by its place, by its owner, and at last by its subject alone.
     pair(lambda x, _: x.is_extension and given_name(x.owner))
     pair(lambda x, _: x.is_extension)
     pair(lambda x, owner: not x.is_extension and (x.role, owner, x.path))

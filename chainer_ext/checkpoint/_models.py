@@ -79,10 +79,8 @@ def prepare_lazy_links(links: dict[str, Any], saved: Entries) -> None:
     """Spectral normalization of a link without a size makes its vector at the first batch."""
     for key, link in links.items():
         for hook in link.local_link_hooks.values():
-            is_waiting = (
-                isinstance(hook, chainer.link_hooks.SpectralNormalization) and not hook._initialized
-            )
-            if is_waiting and f"{key}/{hook.vector_name}" in saved:
+            is_spectral = isinstance(hook, chainer.link_hooks.SpectralNormalization)
+            if is_spectral and not hook._initialized and f"{key}/{hook.vector_name}" in saved:
                 getattr(link, hook.weight_name).initialize(saved[f"{key}/{hook.weight_name}"].shape)
                 with chainer.using_device(link.device):
                     hook._prepare_parameters(link)
@@ -97,7 +95,7 @@ def move_persistents(links: dict[str, Any]) -> None:
 
 
 def complete_rule_states(trainer: Trainer, saved: Entries) -> bool:
-    """Gives a state to each rule that did not load one, as it needs more than was saved."""
+    """Gives a state to each rule that could not load its saved one. Returns whether any did."""
     with_state = {key.rpartition("/")[0] for key in saved if not key.endswith("/t")}
     lacking = [
         (parameter, rule)
@@ -124,17 +122,15 @@ def save(
     for key, link in links.items():
         for name, value in vars(link).items() if hasattr(link, "reset_state") else ():
             if value is None or _is_state(value):
-                recurrent.setdefault(key, {})[name] = (
-                    None if value is None else _save_state(f"{key}/{name}", value, serializer)
-                )
+                saved = None if value is None else _save_state(f"{key}/{name}", value, serializer)
+                recurrent.setdefault(key, {})[name] = saved
     for path, _, rule in rules_of(trainer):
         if (master := getattr(rule, "_fp32_param", None)) is not None:
             serializer(f"chainer_ext/fp32/{path}", master.array)
     gradients = []  # The optimizers whose gradients matter: they are saved, or there are none.
     for name, optimizer in optimizers_of(trainer).items():
-        held = {
-            path: p.grad for path, p in optimizer.target.namedparams(False) if p.grad is not None
-        }
+        parameters = optimizer.target.namedparams(False)
+        held = {path: p.grad for path, p in parameters if p.grad is not None}
         if name in summing or not held:
             gradients.append(name)
             for path, gradient in held.items():

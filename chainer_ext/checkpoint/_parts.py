@@ -97,19 +97,16 @@ def find_parts(
         inner = [] if any(root is x for x in others) else objects.find(root, is_part, may_hold)
         for found in [objects.Found("", root, None), *(x for x in inner if x.path)]:
             value = found.value
-            subject = subjects[id(value)] = subject_of(value, trainer) or subjects.get(
-                id(found.holder), ""
-            )
+            holders_subject = subjects.get(id(found.holder), "")
+            subject = subjects[id(value)] = subject_of(value, trainer) or holders_subject
             kind = value.__name__ if inspect.isroutine(value) else type(value).__name__
             path = found.path.translate(str.maketrans(".", "/", "[]"))
             yield Part(Identity(role, owner, path, kind, subject), found)
 
     parts = list(within("stop_trigger", "", trainer.stop_trigger))
     for name, entry in entries.items():
-        parts += [
-            *within("extensions", name, entry.extension),
-            *within("triggers", name, entry.trigger),
-        ]
+        parts += within("extensions", name, entry.extension)
+        parts += within("triggers", name, entry.trigger)
         for key, iterator in getattr(entry.extension, "get_all_iterators", dict)().items():
             identity = Identity("iterators", name, f"/{key}", "iterator", "")
             parts.append(Part(identity, objects.Found("", iterator, None)))
@@ -159,7 +156,8 @@ def restore(
     parts: list[Part], matches: dict[Identity, Identity], saved: Entries, now: dict[str, Moment]
 ) -> list[str]:
     """Returns what starts afresh. `now` has the moment of stop triggers, and under "" the rest."""
-    # An outer part loads those within it by their places, which a new one must not be left with.
+    # An outer part loads its inner parts by position, so a new inner part may get another's
+    # state. Its fresh state is therefore copied first, and put back in its turn.
     fresh = {part.identity: part.copy() for part in parts if part.identity not in matches}
     afresh = []
     for part in parts:

@@ -42,7 +42,7 @@ class RunState:
         return _parts.find_parts(self._trainer, self._declared(), others)
 
     def _iterators(self) -> dict[str, ToggleableShuffling]:
-        """Those of the updater that are ours, by the key that they are saved under."""
+        """The updater's iterators that are ours, by the key that they are saved under."""
         found = getattr(self._trainer.updater, "_iterators", {}).items()
         return {
             f"updater/iterator:{name}/": unwrap(iterator)

@@ -62,9 +62,7 @@ class Loader(npz.NpzDeserializer):  # type: ignore[misc]
     def __call__(self, key: str, value: Any) -> Any:
         name = self.path + key.lstrip("/")
         # An iterator tells the kind of its snapshot by the keys that are missing.
-        is_iterators = (
-            f"{self.path}current_position" in self.npz and f"{self.path}epoch" in self.npz
-        )
+        is_iterators = all(self.path + x in self.npz for x in ("current_position", "epoch"))
         if name not in self.npz and name in self._fresh and not is_iterators:
             self.new_keys.append(name)
             return Loader(self._fresh, {}, self.path)(key, value)

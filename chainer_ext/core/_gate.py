@@ -26,10 +26,11 @@ class Scope:
     def __init__(self, purpose: str, key: tuple[int, ...], epoch: int | None, rank: int) -> None:
         self.purpose, self.key, self.epoch, self.rank = purpose, key, epoch, rank
         self.offset: int | None = None
+        #: What `current_rng` has last given, and for which offset.
         self.generator: tuple[int | None, numpy.random.Generator] | None = None
 
 
-# Unlike an attribute of the dataset, this passes through any wrapper and can run ahead.
+# An attribute of the dataset would not pass through wrappers, nor let workers run ahead.
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
 #: Loader threads share the global generators with the trainer, so they must not seed them.
 in_loader_thread: ContextVar[bool] = ContextVar("in_loader_thread", default=False)

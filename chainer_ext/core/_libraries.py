@@ -23,7 +23,7 @@ def seed(key: bytes) -> None:
 
 
 def save() -> tuple[object, object]:
-    """OpenCV's generator cannot be read."""
+    """The states of PyTorch and CuPy. OpenCV's generator cannot be read."""
     torch, _, cupy = imported()
     state = torch.default_generator.get_state() if hasattr(torch, "default_generator") else None
     return state, getattr(cupy, "_random_states", None)

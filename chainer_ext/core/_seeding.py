@@ -118,6 +118,7 @@ class SavedGenerators:
         _libraries.restore(*self._others)
 
 
+#: Lets ``set_state`` set the spare deviate. The true words are copied in straight afterwards.
 _ANY_KEY = (1,) * 624
 
 

@@ -28,7 +28,7 @@ from chainer_ext.executors._executor import (
 from chainer_ext.executors._shared_sink import SharedSink
 from chainer_ext.sources import Loader, Result, Sink
 
-_EXAMPLES_AHEAD = 20  # For each thread: twice what hides an example that takes ten times as long.
+_EXAMPLES_AHEAD = 20  # For each thread, so that a slow example leaves none of them idle.
 
 
 class _Request:

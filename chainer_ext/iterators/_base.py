@@ -121,10 +121,8 @@ class ToggleableShuffling:
     def _running(self) -> Pipeline:
         pipeline = self._pipeline
         if pipeline is None:
-            pipeline = Pipeline(
-                self._make_executor(self._loader), self._epoch_datasets, self._errors
-            )
-            self._pipeline = pipeline
+            executor = self._make_executor(self._loader)
+            pipeline = self._pipeline = Pipeline(executor, self._epoch_datasets, self._errors)
         if self._finalized:  # Checked second, as another thread may finalize at any moment.
             raise RuntimeError(
                 "next() was called on a finalized iterator; a Trainer finalizes its iterators "
@@ -258,13 +256,8 @@ class ToggleableShuffling:
 
     def __getstate__(self) -> dict[str, object]:
         stopped = {"_pipeline": None, "_cursor_lock": None, "_finalized": False}
-        planner = self._planner._replace(foreseen={})
-        return {
-            **vars(self),
-            **stopped,
-            "_planner": planner,
-            "_errors": copy.deepcopy(self._errors),
-        }
+        planner, errors = self._planner._replace(foreseen={}), copy.deepcopy(self._errors)
+        return {**vars(self), **stopped, "_planner": planner, "_errors": errors}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _cursor_lock=new_lock())
@@ -278,7 +271,7 @@ class ToggleableShuffling:
 
     @_default_property
     def indices(self) -> Indices | None:
-        """Those of the batch last served or skipped, or None before the first."""
+        """The indices of the batch last served or skipped, or None before the first."""
         served = self._served
         if served is None:
             return None
@@ -291,7 +284,7 @@ class ToggleableShuffling:
 
     @property
     def shuffling(self) -> bool:
-        """Where the toggle stands."""
+        """Whether shuffling is on."""
         return self._state.shuffling
 
     @property
@@ -314,7 +307,7 @@ class ToggleableShuffling:
 
     @property
     def batch_size(self) -> int | None:
-        """It may be assigned at any time. None under a ``batch_sampler``."""
+        """The batch size, which may be assigned at any time. None under a ``batch_sampler``."""
         return self._planner.batch_size or None
 
     @batch_size.setter

@@ -36,10 +36,10 @@ def make_iterators(
             Polars, Arrow, SciPy, h5py and zarr are read by position.
         test: Likewise, or None for no second iterator.
         test_batch_size: By default, `batch_size`.
-        shuffle: For the training iterator, as are the next three.
-        order_sampler: See `SerialIterator`.
-        batch_sampler: Beside it, `batch_size` serves the test iterator only.
-        last_batch: See `SerialIterator`.
+        shuffle: For the training iterator.
+        order_sampler: For the training iterator.
+        batch_sampler: For the training iterator. `batch_size` then serves the test iterator only.
+        last_batch: For the training iterator.
         n_processes: The workers of each iterator. None or 0 gives serial iterators.
         n_threads: The threads of each iterator, in place of processes.
         options: For both iterators, such as ``seed`` and ``converter``. Under

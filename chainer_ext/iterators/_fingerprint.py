@@ -29,14 +29,14 @@ class Fingerprint(TypedDict):
     """It is stored as JSON."""
 
     length: int
-    #: Those of the `EpochDataset`s that the examples were read with.
+    #: The seeds of the `EpochDataset`s that the examples were read with.
     seeds: list[int]
     #: None stands for an example that raised. The list is empty if the dataset does not repeat.
     examples: list[Summary | None]
 
 
 def fingerprint(iterator: ToggleableShuffling, seeds: Sequence[int] = ()) -> Fingerprint:
-    """That of the iterator's dataset, read as if it had these `seeds`. Nothing is changed."""
+    """Reads the iterator's dataset as if it had these `seeds`, and leaves both unchanged."""
     dataset, members = iterator._loader.dataset, iterator._epoch_datasets.members
     own = [member.seed for member in members]
     seeds = list(seeds if len(seeds) == len(own) else own)

@@ -46,11 +46,8 @@ class ToggleableShufflingMultithreadIterator(
         dataset_timeout: float | None = 30.0,
         **options: Any,
     ) -> None:
-        self.n_threads = (
-            usable_cpus()
-            if n_threads is None
-            else checks.whole("n_threads", n_threads, 1, checks.MAX_WORKERS)
-        )
+        n_threads = usable_cpus() if n_threads is None else n_threads
+        self.n_threads = checks.whole("n_threads", n_threads, 1, checks.MAX_WORKERS)
         self.n_prefetch = checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH)
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
         super().__init__(dataset, batch_size, repeat, shuffle, order_sampler, **options)

@@ -74,16 +74,14 @@ class Pipeline:
     def _step_by_epoch(self, planner: Planner, cursor: Cursor) -> Served:
         """Loads the part of a batch that lies in one epoch before that epoch's hooks run."""
         self._datasets.catch_up(cursor.key.epoch)
-        if (
-            planner.repeat
-        ):  # An evaluation comes after its epoch, and is meant to see the new state.
+        # An evaluation comes after its epoch, and is meant to see the new state.
+        if planner.repeat:
             self._datasets.warn_if_ahead(cursor.key.epoch)
         step, parts = planner.step(cursor), list[Result]()
         while True:
             if len(step.spans) > len(parts):
-                task = Task(
-                    step.spans[-1:], self._convert and step.has_whole_batch and len(step.spans) == 1
-                )
+                is_whole = step.has_whole_batch and len(step.spans) == 1
+                task = Task(step.spans[-1:], self._convert and is_whole)
                 guesses = _guesses(planner, step.cursor, False, self._convert)
                 parts.append(self._load(task, iter(()) if step.ends_epoch else guesses))
                 step.spans[-1:] = task.spans

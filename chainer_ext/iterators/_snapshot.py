@@ -166,11 +166,8 @@ def _check_order(cursor: Cursor, has_sampler: bool) -> None:
     if cursor.order.min() < 0 or cursor.order.max() >= size:
         raise damaged(f"order has indices outside a dataset of {size} examples")
     # Without a sampler an order is a permutation, of fewer examples if the dataset has grown.
-    if (
-        not has_sampler
-        and cursor.plan.cuts is None
-        and numpy.any(numpy.bincount(cursor.order) != 1)
-    ):
+    is_plain = not has_sampler and cursor.plan.cuts is None
+    if is_plain and numpy.any(numpy.bincount(cursor.order) != 1):
         raise damaged("order repeats or omits examples, and this iterator has no order_sampler")
 
 
@@ -195,11 +192,10 @@ def damaged(cause: str) -> ValueError:
 
 def restart_epoch(entries: dict[str, Array], path: str, dataset_size: int) -> None:
     """Edits the snapshot under `path` to stand at the start of its epoch, in index order."""
+    previous = min(entries[path + "previous_epoch_detail"], entries[path + "epoch"])
     changes = {
         "current_position": 0,
-        "previous_epoch_detail": min(
-            entries[path + "previous_epoch_detail"], entries[path + "epoch"]
-        ),
+        "previous_epoch_detail": previous,
         "order": numpy.arange(dataset_size),
         "chainer_ext_dataset_size": dataset_size,
         "chainer_ext_epoch_size": dataset_size,

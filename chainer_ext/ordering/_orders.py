@@ -104,16 +104,13 @@ class WeightedOrder(SampledOrder):
     sampler: WeightedOrderSampler
 
     def plan(self, cursor: Cursor, position: int) -> EpochPlan:
-        cursor = cursor._replace(
-            plan=cursor.plan._replace(sampled=False)
-        )  # Any epoch_size will do.
+        # Unlike a user's sampler, this one may change the size of an epoch.
+        cursor = cursor._replace(plan=cursor.plan._replace(sampled=False))
         return self.adopt(super().plan(cursor, position), cursor)
 
     def is_stale(self, cursor: Cursor) -> bool:
-        return not cursor.current_position and cursor.plan.stamp not in (
-            None,
-            self.sampler._stamp(),
-        )
+        stamp = cursor.plan.stamp
+        return not cursor.current_position and stamp not in (None, self.sampler._stamp())
 
     def adopt(self, plan: EpochPlan, cursor: Cursor) -> EpochPlan:
         return plan._replace(stamp=self.sampler._stamp() if cursor.shuffling else None)

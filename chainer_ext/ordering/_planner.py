@@ -51,11 +51,9 @@ class Planner(NamedTuple):
     def skip(self, cursor: Cursor, steps: int) -> Step:
         """Passes over whole steps, in which no batch is this rank's."""
         plan = cursor.plan
-        batches = (
-            plan.size / self.batch_size if plan.cuts is None else len(plan.cuts)
-        )  # An epoch's.
-        batches = batches if self.last_batch == "wrap" else max(batches, 1)
-        if self.repeat and steps * self.n_ranks > batches * checks.MAX_EPOCHS_IN_STEP:
+        per_epoch = plan.size / self.batch_size if plan.cuts is None else len(plan.cuts)
+        per_epoch = per_epoch if self.last_batch == "wrap" else max(per_epoch, 1)
+        if self.repeat and steps * self.n_ranks > per_epoch * checks.MAX_EPOCHS_IN_STEP:
             raise ValueError(
                 f"skip({steps + 1}) would pass more than {checks.MAX_EPOCHS_IN_STEP:,} epochs"
             )
@@ -73,9 +71,8 @@ class Planner(NamedTuple):
         cursor = Cursor(0, last.epoch + 1, True, plan, last.next_key, *last[5:])
         key = self.ordering, cursor.key, cursor.shuffling, dataset_size
         if is_forecast:
-            plan = self.foreseen[key] = self.foreseen.get(key) or self.ordering.plan(
-                cursor, position
-            )
+            plan = self.foreseen.get(key) or self.ordering.plan(cursor, position)
+            self.foreseen[key] = plan
         elif key in self.foreseen:
             plan = self.foreseen.pop(key)
         else:
@@ -86,9 +83,11 @@ class Planner(NamedTuple):
     def _advance(
         self, cursor: Cursor, is_new: bool, spans: list[Span], left: int, turn: int, missing: int
     ) -> Step:
+        """Passes `left` batches, or pauses at the epoch's end. See `Step` for the arguments."""
         least = self.batch_size if self.last_batch == "drop" else 1  # The smallest batch.
         while left and (self.repeat or not cursor.epoch):
             start, epoch, _, plan, key, shuffling, is_pinned = cursor
+            # The whole batches of other ranks are jumped over, and not walked through.
             count = 0 if missing else left - turn if left >= turn else left
             if count and (jump := self._jump(plan, start, count, least))[0]:
                 left, stop = left - jump[0], jump[1]

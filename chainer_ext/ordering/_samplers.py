@@ -102,14 +102,9 @@ class BlockShuffleOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  #
 
     def __init__(self, block_size: int | ArrayLike, window: int = 8) -> None:
         self.window, self._size = checks.whole("window", window), 0
-        self.block_size: Any = numpy.asarray(block_size)
-        if not self.block_size.ndim:
-            self.block_size = checks.whole("block_size", block_size)
-        elif (
-            self.block_size.ndim > 1
-            or self.block_size.dtype.kind not in "iu"
-            or self.block_size.min(initial=0) < 0
-        ):
+        sizes = numpy.asarray(block_size)
+        self.block_size: Any = sizes if sizes.ndim else checks.whole("block_size", block_size)
+        if sizes.ndim > 1 or sizes.dtype.kind not in "iu" or sizes.min(initial=0) < 0:
             raise ValueError(
                 f"block_size must be a size or a list of sizes, not {checks.brief(block_size)}"
             )
@@ -125,7 +120,7 @@ class BlockShuffleOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  #
         return self.reorder(numpy.arange(len(current_order)))
 
     def reorder(self, indices: Indices) -> Indices:
-        """Orders the rest of an epoch. The blocks that are partly served, so loaded, come first."""
+        """Orders the rest of an epoch. Blocks that are partly served are cached, so come first."""
         order: Indices = numpy.random.permutation(indices)
         sizes, size = self.block_size, max(self._size, order.max(initial=-1) + 1)
         if isinstance(sizes, int):

@@ -115,10 +115,9 @@ def _encode(values: Sequence[Example], where: Where) -> Chunk:
         chunk.shapes = numpy.array([list(map(len, texts))], "<i8").T
     elif kind == "array" and first.ndim:
         chunk.shapes = numpy.array([value.shape for value in values], "<i8")
-        is_small = first.nbytes < 4096
-        chunk.pieces = (
-            [numpy.concatenate(values, None, dtype=first.dtype)] if is_small else [*values]
-        )
+        chunk.pieces = list(values)
+        if first.nbytes < 4096:  # Small arrays are quicker to join than to write one by one.
+            chunk.pieces = [numpy.concatenate(values, None, dtype=first.dtype)]
     else:
         if kind == "int" and not -(2**63) <= min(values) <= max(values) < 2**63:
             row = next(i for i, value in enumerate(values) if not -(2**63) <= value < 2**63)

@@ -67,19 +67,15 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             kind, values, offsets, _ = self._fields[number]
         except (LookupError, TypeError):
             layout = Layout.of(self._structure)
-            choices = (
-                layout.keys or range(len(layout.split(self._structure))) if layout.kind else [None]
-            )
+            positions = range(len(layout.split(self._structure)))
+            choices = (layout.keys or positions) if layout.kind else [None]
             raise ValueError(
                 f"field must be one of {checks.brief(list(choices))}, and hold no tuple or dict, "
                 f"but is {field!r}"
             ) from None
-        is_stacked = kind == "array" and offsets is None and values.ndim > 1
-        view = (
-            values.reshape(len(values) * values.shape[1], *values.shape[2:])
-            if is_stacked
-            else values[:]
-        )
+        view = values[:]
+        if kind == "array" and offsets is None and values.ndim > 1:  # Arrays of one shape.
+            view = values.reshape(len(values) * values.shape[1], *values.shape[2:])
         view.flags.writeable = False
         return view
 
@@ -87,9 +83,8 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         is_inside = rows.view(numpy.uintp).max() < self._length
         if self._layout is None or "get_example" in vars(self) or not is_inside:
             return None
-        return Selection(
-            self._layout, [Copies(functools.partial(f.stack, rows)) for f in self._fields]
-        )
+        stacks = [functools.partial(field.stack, rows) for field in self._fields]
+        return Selection(self._layout, list(map(Copies, stacks)))
 
 
 SELECTORS[PackedDataset] = PackedDataset._select

@@ -125,10 +125,8 @@ def _open(folder: Path, number: int, entry: dict[str, Any], length: int) -> Fiel
 
     names = file_names(number)[: 1 + entry["has_offsets"] + entry.get("has_shapes", False)]
     kind, values, offsets, shapes = field = Field(entry["kind"], *map(load, names))
-    if kind not in KINDS or (str(values.dtype), list(values.shape)) != (
-        entry["dtype"],
-        entry["shape"],
-    ):
+    is_as_described = str(values.dtype) == entry["dtype"] and list(values.shape) == entry["shape"]
+    if kind not in KINDS or not is_as_described:
         raise ValueError(f"{names[0]} does not match its description")
     ends = (0, length) if offsets is None else offsets[[0, -1]].tolist()
     is_whole = offsets is None or (offsets.shape, offsets.dtype.str) == ((length + 1,), "<i8")

@@ -45,9 +45,8 @@ def pack(
     """
     if n_processes is not None:
         n_processes = checks.whole("n_processes", n_processes, 0, checks.MAX_WORKERS)
-    corpus = _corpus(
-        dataset, read, n_processes, checks.one_of("on_error", on_error, ("raise", "skip"))
-    )
+    checks.one_of("on_error", on_error, ("raise", "skip"))
+    corpus = _corpus(dataset, read, n_processes, on_error)
     if path is None:
         return _build(corpus, Packer())
     folder = Path(path).absolute()
@@ -62,15 +61,16 @@ def pack(
                 if not folder.exists():  # If it does, another job has built it meanwhile.
                     raise
     packed = PackedDataset(folder)
-    then = packed._origin
-    now = then and corpus.origin()
-    if (
-        then
-        and now
-        and (then["name"] != now["name"] or summaries_differ(then["examples"], now["examples"]))
-    ):
+    if _is_stale(packed, corpus):
         raise ValueError(f"{folder} was packed from other data: delete it, or give another path")
     return packed
+
+
+def _is_stale(packed: PackedDataset, corpus: _Corpus) -> bool:
+    """A folder of format 1 has no origin, and neither has a corpus that can be read only once."""
+    if not (then := packed._origin) or not (now := corpus.origin()):
+        return False
+    return then["name"] != now["name"] or summaries_differ(then["examples"], now["examples"])
 
 
 def _corpus(dataset: Any, read: Any, n_processes: int | None, on_error: str) -> _Corpus:

@@ -28,6 +28,8 @@ class Written(NamedTuple):
 
 
 class _FieldWriter:
+    """Writes one field. Only at the end do the shapes show whether it needs offsets."""
+
     def __init__(self, first: Chunk, new_file: Callable[[], Any]) -> None:
         self._form, self._first, self._new_file = first.form, first.shown, new_file
         self.kind = "array" if first.form[0] == "list" else first.form[0]
@@ -115,7 +117,7 @@ def _read_back(file: Any, dtype: numpy.dtype[Any], width: int) -> Iterator[Array
 
 
 class Packer:
-    """Use it in a ``with`` block."""
+    """Takes chunks, and then gives a `PackedDataset`. Use it in a ``with`` block."""
 
     def __init__(self) -> None:
         self._writers: list[_FieldWriter] = []

@@ -41,6 +41,7 @@ class StreamedCorpus:
         self._spools: list[str] = []
 
     def _of(self, number: int) -> str:
+        """Names an item at the end of a message."""
         return f" of item {number}, {checks.brief(self._items[number], 400)}"
 
     def _where(self, number: int, start: int) -> Where:
@@ -62,9 +63,7 @@ class StreamedCorpus:
                 chunks = encode(batch, self._where(number, count))
                 deliver(chunks, len(batch))
                 count += len(batch)
-                taken = sum(
-                    piece.nbytes for chunk in nests.leaves(chunks) for piece in chunk.pieces
-                )
+                taken = sum(x.nbytes for chunk in nests.leaves(chunks) for x in chunk.pieces)
                 size = max(min(len(batch) * _STREAM_BYTES // (taken + 1), 2 * size, 512), 1)
             return first
 
@@ -101,7 +100,7 @@ class StreamedCorpus:
         self, packer: Packer, stack: ExitStack
     ) -> Callable[[int, _Deliver], list[Any]]:
         """Returns what stands for `_run`, to be called for each item in turn."""
-        ahead = 2 * self._n_processes  # The iterator loads no more than so many beside the next.
+        ahead = 2 * self._n_processes  # The most items that the iterator loads ahead.
         spools = [packer.scratch_file() for _ in range(ahead + 2)]
         self._spools = [f"/proc/{os.getpid()}/fd/{spool.fileno()}" for spool in spools]
         iterator = MultiprocessIterator(
@@ -159,5 +158,5 @@ class IterableCorpus(StreamedCorpus):
             self._first = self._run(0, deliver)
 
     def origin(self) -> Origin | None:
-        is_spent_by_a_look = self._first is None and isinstance(self._items[0], Iterator)
-        return None if is_spent_by_a_look else super().origin()
+        is_one_shot = self._first is None and isinstance(self._items[0], Iterator)
+        return None if is_one_shot else super().origin()

@@ -135,10 +135,8 @@ class HDF5Array(LazyArray):
 
 
 def _reopen(name: str, open_file: Any, path: str, key: str) -> HDF5Array:
-    try:
-        return HDF5Array(
-            name, open_file(path, "r", locking=False)[key]
-        )  # The trainer has the lock.
+    try:  # The trainer holds the file's lock.
+        return HDF5Array(name, open_file(path, "r", locking=False)[key])
     except OSError:  # The script has opened it in this process too, and HDF5 wants the same flags.
         return HDF5Array(name, open_file(path, "r")[key])
 

@@ -90,39 +90,32 @@ class Loader:
         try:
             batch: Any = self._convert(rows, task, bad) if task.convert and rows else rows
         except Exception as error:
-            is_named = self.stacks and not bad and isinstance(error.__cause__, ValueError)
-            return Result(
-                [],
-                bad,
-                Failure(error if is_named else with_note(error, f"while converting {task}")),
-            )
+            names_an_example = self.stacks and not bad and isinstance(error.__cause__, ValueError)
+            if names_an_example:
+                return Result([], bad, Failure(error))
+            return Result([], bad, Failure(with_note(error, f"while converting {task}")))
         return Result(batch, bad)
 
     def _convert(
         self, rows: Columns | list[Example], task: Task, bad: list[BadExample]
     ) -> ConvertedBatch:
-        length, converter = (
-            len(rows.columns[0] if isinstance(rows, Columns) else rows),
-            self.options.converter,
-        )
+        length = len(rows.columns[0] if isinstance(rows, Columns) else rows)
+        converter = self.options.converter
         if self.stacks or converter is None:
-            return ConvertedBatch(
-                concat_rows(rows, self._padding, None if bad else task.indices), length
-            )
+            arrays = concat_rows(rows, self._padding, None if bad else task.indices)
+            return ConvertedBatch(arrays, length)
         rows = rows.rows() if isinstance(rows, Columns) else rows
         scope = scope_of("converter", task.spans[0], self.options.rank)
         fields = Layout.of(rows[0]).split(rows[0])
         axes = tuple(getattr(field, "ndim", isinstance(field, list)) for field in fields)
-        return ConvertedBatch(
-            call_user_code(scope, converter, rows, *self._arguments), length, axes
-        )
+        arrays = call_user_code(scope, converter, rows, *self._arguments)
+        return ConvertedBatch(arrays, length, axes)
 
 
 def _takes_device(converter: Converter | None) -> bool:
     """Tells Chainer's ``converter(batch, device)`` from a function of the batch alone."""
-    if isinstance(converter, getattr(chainer.dataset, "Converter", ())) or hasattr(
-        converter, "__is_decorated_converter"
-    ):
+    is_chainers = isinstance(converter, getattr(chainer.dataset, "Converter", ()))
+    if is_chainers or hasattr(converter, "__is_decorated_converter"):  # The second is Chainer 6's.
         return True
     try:
         others = list(inspect.signature(converter or len).parameters.values())[1:2]

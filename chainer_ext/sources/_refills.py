@@ -40,7 +40,7 @@ class SharedTables:
         return array is not None and _same_view(array[0], leaf)
 
     def have_changed(self) -> bool:
-        """If so, the batch must be read again, and they are copied from now on."""
+        """Whether any has. The batch must then be read again, with that array copied."""
         changed = [key for key, pair in self.arrays.copy().items() if not _same_bytes(*pair)]
         for key in changed:
             self.arrays.pop(key, None)
@@ -72,6 +72,7 @@ class RefillGuard(threading.local):
         return batch
 
     def _probe(self, examples: Iterator[Example], scope: Scope) -> list[Example]:
+        """Draws examples until two reads have shown whether the dataset reuses its memory."""
         batch: list[Example] = []
         for example in examples:
             if batch and scope.offset is None:  # Of the same call of `__getitems__`.
@@ -81,10 +82,8 @@ class RefillGuard(threading.local):
                 self._first = [example, _contents(example), self._copy_within(example)]
             else:
                 (first, contents, intact), self._first = self._first, []
-                is_refilled, shared = (
-                    _contents(first) != contents,
-                    _addresses(first) & _addresses(example),
-                )
+                is_refilled = _contents(first) != contents
+                shared = _addresses(first) & _addresses(example)
                 is_reused = first is example and isinstance(first, (list, dict))
                 self._copies = is_refilled or is_reused or bool(shared)
                 if not self._copies:
@@ -110,7 +109,7 @@ class RefillGuard(threading.local):
             )
 
     def _copy_buffers(self, example: Example) -> Example:
-        """Other objects keep their identity."""
+        """Copies the arrays in an example. Other objects keep their identity."""
 
         def copy_leaf(leaf: Example) -> Example:
             return nests.detach(leaf) if _addresses(leaf) and leaf not in self.tables else leaf
@@ -118,7 +117,7 @@ class RefillGuard(threading.local):
         return nests.detach(example, copy_leaf)
 
     def _copy_within(self, example: Example) -> Example:
-        """Also the arrays in the attributes of other objects, of which it makes shallow copies."""
+        """Copies the arrays in an example, and those in the attributes of its other objects."""
 
         def copy_leaf(leaf: Example) -> Example:
             if _addresses(leaf) or not (arrays := _held_arrays(leaf)):
@@ -140,9 +139,8 @@ def _held_arrays(leaf: Example) -> dict[str, Array]:
 
 
 def _same_view(array: Array, other: Example) -> bool:
-    return (
-        isinstance(other, numpy.ndarray) and array.__array_interface__ == other.__array_interface__
-    )
+    is_array = isinstance(other, numpy.ndarray)
+    return is_array and array.__array_interface__ == other.__array_interface__
 
 
 def _same_bytes(one: Array, other: Array) -> bool:
@@ -161,7 +159,7 @@ def _contents(example: Example) -> list[object]:
 
 
 def _addresses(example: Example) -> set[int]:
-    """Those of the buffers in containers and dataclasses."""
+    """The addresses of the buffers in an example's containers and dataclasses."""
 
     def may_hold(value: object) -> bool:
         is_container = isinstance(value, (tuple, list, dict)) and not nests.is_number_list(value)
@@ -169,9 +167,9 @@ def _addresses(example: Example) -> set[int]:
 
     if address := _address(example):
         return {address}
-    found = (
-        objects.find(example, lambda x: bool(_address(x)), may_hold) if may_hold(example) else []
-    )
+    if not may_hold(example):
+        return set()
+    found = objects.find(example, lambda x: bool(_address(x)), may_hold)
     return {_address(each.value) for each in found}
 
 

@@ -27,9 +27,8 @@ def is_table(value: object) -> bool:
 
 def is_lazy_array(value: object) -> bool:
     """Whether this is an array of some other library, which may be larger than memory."""
-    is_array = hasattr(type(value), "__getitem__") and all(
-        hasattr(value, x) for x in ("shape", "dtype")
-    )
+    is_indexable = hasattr(type(value), "__getitem__")
+    is_array = is_indexable and hasattr(value, "shape") and hasattr(value, "dtype")
     is_in_memory = any(hasattr(type(value), name) for name in _IN_MEMORY)
     return is_array and not is_in_memory and not isinstance(value, chainer.Variable)
 
@@ -50,11 +49,8 @@ def as_column(name: str, value: Any) -> Any:
     """An array or a `LazyColumn` for what `is_table`. Other datasets are returned as they are."""
     value = by_rows(name, value)
     if not is_table(value):
-        return (
-            as_lazy(name, value)
-            if is_lazy_array(value) and not hasattr(value, "__len__")
-            else value
-        )
+        lacks_length = is_lazy_array(value) and not hasattr(value, "__len__")
+        return as_lazy(name, value) if lacks_length else value
     if hasattr(value, "tocsr"):
         return Sparse(value)
     if hasattr(value, "isna") or hasattr(value, "null_count"):
@@ -133,9 +129,8 @@ def _arrow_values(name: str, array: Any) -> Array:
         flat = _arrow_values(name, array.flatten())
         return flat.reshape(len(array), array.type.list_size, *flat.shape[1:])
     for inner in _arrow_children(array):
-        is_changed = re.match(
-            r"u?int|dictionary|fixed_size_list", str(inner.type)
-        )  # Into floats, or another row.
+        # Arrow would turn a null of these types into a float, or into another row's value.
+        is_changed = re.match(r"u?int|dictionary|fixed_size_list", str(inner.type))
         _check_nulls(name, inner.null_count if is_changed else 0, numpy.dtype(int))
         if re.search(r"(struct|map)<.*\[ns", f"{array.type}"):
             raise ValueError(f"{name} has times in nanoseconds, which a struct turns into integers")

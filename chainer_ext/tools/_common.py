@@ -30,17 +30,14 @@ def to_host(value: Example) -> Example:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Threads draw from the user's global generators. End them within this block."""
+    """Restores the global generators, which threads draw from. End the threads in this block."""
     torch: Any = sys.modules.get("torch")
-    states = (
-        numpy.random.get_state(legacy=False),
-        random.getstate(),
-        torch and torch.get_rng_state(),
-    )
+    numpys, pythons = numpy.random.get_state(legacy=False), random.getstate()
+    torchs = torch and torch.get_rng_state()
     try:
         yield
     finally:
-        numpy.random.set_state(states[0])
-        random.setstate(states[1])
+        numpy.random.set_state(numpys)
+        random.setstate(pythons)
         if torch:
-            torch.set_rng_state(states[2])
+            torch.set_rng_state(torchs)

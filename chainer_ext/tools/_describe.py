@@ -50,14 +50,12 @@ class Report:
         self.problems = dict(sorted(self.problems.items()))
 
     def __repr__(self) -> str:
-        count, lines = len(self._indices), []
+        count, lines = len(self._indices), [f"{self._size:,} examples", ""]
+        if count < self._size:
+            lines[0] += f", of which {count:,} were read"
         rows: list[tuple[str, ...]] = [("field", "type", "dtype", "shape", "range", "mean")]
         rows += [field.cells() for field in self._fields.values()]
         widths = [max(map(len, column)) for column in zip(*rows)]
-        lines += [
-            f"{self._size:,} examples" + f", of which {count:,} were read" * (count < self._size),
-            "",
-        ]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines += ["", f"Problems: {len(self.problems):,}" if self.problems else "No problems."]
         lines += [f"  example {i}: {self.problems[i]}" for i in list(self.problems)[:_SHOWN]]

@@ -29,27 +29,25 @@ class Value(NamedTuple):
 
 
 def values_of(example: Example, name: str, keeps_picture: bool) -> Iterator[Value]:
-    is_record = isinstance(example, (tuple, list)) and not (
-        nests.is_number_list(example) or len(example) > _WIDE
-    )
-    is_record = is_record and not (
-        nests.is_list(example) and all(isinstance(x, str) for x in example)
-    )
-    if isinstance(example, dict) or (is_record and (isinstance(example, tuple) or not name)):
+    if _has_fields(example, is_whole_example=not name):
         for key, item in example.items() if isinstance(example, dict) else enumerate(example):
             yield from values_of(item, f"{name}[{key!r}]", keeps_picture)
     else:
         yield _value(name or "example", to_host(example), keeps_picture)
 
 
+def _has_fields(value: Example, is_whole_example: bool) -> bool:
+    """A list is one value, unless it is the whole example and neither numbers nor words."""
+    if isinstance(value, list) and is_whole_example and len(value) <= _WIDE:
+        return not (nests.is_number_list(value) or all(isinstance(x, str) for x in value))
+    return isinstance(value, dict) or (isinstance(value, tuple) and len(value) <= _WIDE)
+
+
 def _value(name: str, value: Example, keeps_picture: bool) -> Value:
     kind = "ndarray" if isinstance(value, numpy.ndarray) else type(value).__name__
     if isinstance(value, (str, bytes)):
-        return Value(
-            name,
-            (kind, "", (len(value),)),
-            label=value if isinstance(value, str) and len(value) < 40 else None,
-        )
+        word = value if isinstance(value, str) and len(value) < 40 else None
+        return Value(name, (kind, "", (len(value),)), label=word)
     is_sequence = isinstance(value, (list, tuple))
     try:
         if is_sequence and not nests.is_number_list(list(value)):  # Its numbers, however nested.
@@ -89,11 +87,11 @@ def _picture(data: Array) -> Array | None:
 
 
 class Field:
-    """It keeps three numbers for each example."""
+    """What the values of one field add up to. It keeps three numbers for each example."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        #: Those of the examples that have this field, and the number of each one's form.
+        #: The rows of the examples that have this field, and the number of each one's form.
         self.rows, self._codes = array("q"), array("q")
         self._forms: dict[tuple[str, str, tuple[int, ...]], int] = {}
         self._flaws: list[tuple[int, str]] = []
@@ -133,20 +131,16 @@ class Field:
     @property
     def has_labels(self) -> bool:
         """Whether it holds a few integers or words, each of which comes several times."""
-        distinct = len(self.labels)
-        return (
-            distinct <= min(_MOST_LABELS, len(self.rows) / 2)
-            and self.labels[None] < len(self.rows) / 2
-        )
+        half = len(self.rows) / 2
+        return len(self.labels) <= min(_MOST_LABELS, half) and self.labels[None] < half
 
     def problems(self, read: Indices) -> Iterator[tuple[int, str]]:
         """The row of each odd example among those that were `read`, and what is odd."""
         if 2 * len(self.rows) < len(read):
             yield from ((row, f"has {self.name}, which most lack") for row in self.rows)
             return
-        yield from (
-            (row, f"lacks {self.name}") for row in numpy.setdiff1d(read, self.rows).tolist()
-        )
+        for row in numpy.setdiff1d(read, self.rows).tolist():
+            yield row, f"lacks {self.name}"
         yield from self._flaws
         usual, shapes = self._tally()
         (shape, count), reasons = shapes.most_common(1)[0], {}
@@ -157,9 +151,9 @@ class Field:
                 reasons[code] = f"{self.name} is {theirs}, where most are {most}"
             elif len(form[2]) != usual[2] or (is_fixed and form[2] != shape):
                 reasons[code] = f"{self.name} has shape {form[2]}, where {count:,} have {shape}"
-        yield from (
-            (row, reasons[code]) for row, code in zip(self.rows, self._codes) if code in reasons
-        )
+        for row, code in zip(self.rows, self._codes):
+            if code in reasons:
+                yield row, reasons[code]
 
     def cells(self) -> tuple[str, ...]:
         (kind, dtype, _), shapes = self._tally()

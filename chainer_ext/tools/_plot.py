@@ -61,11 +61,8 @@ def _draw(axes: Any, field: Field) -> None:
     elif len(shapes := field.shapes) > 1:
         sizes = numpy.array(list(shapes))
         lengths = sizes[:, numpy.ptp(sizes, 0).argmax()]  # Along the axis that varies most.
-        edges = numpy.arange(
-            lengths.min(),
-            lengths.max() + 2 + numpy.ptp(lengths) // 50,
-            numpy.ptp(lengths) // 50 + 1,
-        )
+        width = numpy.ptp(lengths) // 50 + 1
+        edges = numpy.arange(lengths.min(), lengths.max() + 1 + width, width)
         axes.hist(lengths, edges - 0.5, weights=list(shapes.values()))
     else:
         axes.hist(field.means, 40)

@@ -59,7 +59,8 @@ class Tuning:
         self, candidates: list[_Candidate], batch_size: int | None, options: dict[str, Any]
     ) -> None:
         top = max(each.speed for each in candidates)
-        # They stand with the simplest first. Within a class, a few more workers cost little.
+        # The candidates are listed simplest first. A simpler class wins within 10%, and fewer
+        # workers of that class win within 5%.
         kind = next(each.kind for each in candidates if each.speed >= 0.9 * top)
         same = [each for each in candidates if each.kind is kind]
         enough = max(0.9 * top, 0.95 * max(each.speed for each in same))
@@ -100,9 +101,7 @@ def tune(
     """
     end = time.perf_counter() + checks.above("seconds", seconds)
     for name in options:
-        if name in ("n_threads", "n_processes") or name not in _accepted(
-            MultiprocessIterator, options
-        ):
+        if name == "n_processes" or name not in _accepted(MultiprocessIterator, options):
             raise TypeError(
                 f"tune() takes the iterators' arguments but for their workers, not {name}"
             )
@@ -116,12 +115,7 @@ def tune(
     trial = _Trial(as_dataset(dataset), batch_size, {"seed": 0, **options, "repeat": True})
     with generators_kept(), progress_bar("tune", len(candidates), "iterator", delay=2) as bar:
         # The likeliest first, in case batches are so slow that there is no time for all.
-        likely: tuple[object, ...] = (
-            {},
-            {"n_processes": cpus},
-            {"n_threads": 32},
-            {"n_threads": 2},
-        )
+        likely = [{}, {"n_processes": cpus}, {"n_threads": 32}, {"n_threads": 2}]
         for each in sorted(candidates, key=lambda x: x.workers not in likely):
             if each.kind is SerialIterator or time.perf_counter() < end:
                 trial.run(each, seconds * 0.4 / len(candidates))

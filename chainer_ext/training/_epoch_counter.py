@@ -90,13 +90,12 @@ def _is_ours(target: Any) -> bool:
 
 
 def _warn_if_wrong(iterator: Any, is_main: bool) -> None:
+    batch_size = getattr(iterator, "batch_size", 1) or 1
     if isinstance(iterator, chainer.iterators.MultiprocessIterator):
         problem = "its workers keep their own copies of the dataset"
     elif isinstance(iterator, chainer.iterators.MultithreadIterator) and is_main:
         problem = "it loads ahead of the trainer"
-    elif is_main and getattr(iterator, "_epoch_size", 0) % (
-        getattr(iterator, "batch_size", 1) or 1
-    ):
+    elif is_main and getattr(iterator, "_epoch_size", 0) % batch_size:
         problem = "some of its batches span two epochs"
     else:
         return

@@ -67,11 +67,8 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
             with chainer.reporter.report_scope(observation):
                 arrays = chainer.dataset.convert._call_converter(self.converter, batch, self.device)
                 with chainer.no_backprop_mode():
-                    size = (
-                        _counted(self._count, arrays)
-                        if self._count
-                        else _size(iterator, batch, arrays)
-                    )
+                    count = self._count
+                    size = _counted(count, arrays) if count else _size(iterator, batch, arrays)
                     nests.call_with(function, arrays)
             yield observation, size
             if bar:

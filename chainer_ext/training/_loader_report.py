@@ -59,10 +59,9 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
                 vars(self._iterator).pop(name, None)
 
     def _read(self) -> tuple[float, int, float, float]:
-        served = [
-            getattr(self._iterator, name, 0) for name in ("examples_served", "seconds_waited")
-        ]
-        return time.perf_counter(), served[0], served[1], self._seconds_converting
+        examples = getattr(self._iterator, "examples_served", 0)
+        waited = getattr(self._iterator, "seconds_waited", 0)
+        return time.perf_counter(), examples, waited, self._seconds_converting
 
     def __call__(self, trainer: Trainer) -> None:
         last, self._last = self._last, self._read()

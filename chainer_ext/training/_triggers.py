@@ -109,10 +109,8 @@ class AnyTrigger(_OnceAnIteration):
 
     def _decide(self, trainer: Trainer) -> bool:
         updater = trainer.updater
-        self._progress = {
-            "iteration": updater.iteration,
-            "epoch": getattr(updater, "epoch_detail", 0),
-        }
+        epoch = getattr(updater, "epoch_detail", 0)
+        self._progress = {"iteration": updater.iteration, "epoch": epoch}
         answers = [trigger(trainer) for trigger in self._triggers]  # Each must see each iteration.
         return any(answers)
 

@@ -140,7 +140,7 @@ class ProcessExecutor(PrefetchingExecutor):
         self._supervisor.has_unassigned = False
         for request in self._queue:
             # A task that may have killed a worker waits for its turn. So it is blamed for a second
-            # death only if that comes within one `take`, not for any two kills from outside.
+            # death only if that comes within one `_take`, not for any two kills from outside.
             waits = request.worker is not None or (request.deaths and request is not self._queue[0])
             if not waits and not self._supervisor.give(request):
                 break

@@ -79,10 +79,8 @@ class _JobPickler(_FunctionPickler):
             mode = "r" if value.mode == "r" else "r+"
             arguments = path, value.dtype, mode, value.offset, value.shape, order
             return numpy.memmap, arguments
-        if (
-            type(value) in (numpy.ndarray, numpy.memmap)
-            and (whole := _file_map_under(value)) is not None
-        ):
+        is_array = type(value) in (numpy.ndarray, numpy.memmap)
+        if is_array and (whole := _file_map_under(value)) is not None:
             offset = value.ctypes.data - whole.ctypes.data
             view = value.shape, value.dtype, offset, value.strides, value.flags.writeable
             return _view, (whole, type(value), *view)
@@ -96,11 +94,8 @@ class _JobPickler(_FunctionPickler):
 
 def _mapped_file(value: Any) -> str | None:
     """Where the file of a whole memmap is now. Its ``filename`` may name a newer file."""
-    if (
-        type(value) is not numpy.memmap
-        or not isinstance(value.base, mmap.mmap)
-        or value.mode == "c"
-    ):
+    is_whole = type(value) is numpy.memmap and isinstance(value.base, mmap.mmap)
+    if not is_whole or value.mode == "c":
         return None
     starts, paths = _mappings()
     path = paths[bisect.bisect(starts, value.ctypes.data) - 1]

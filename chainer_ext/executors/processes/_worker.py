@@ -88,12 +88,8 @@ class Worker:
 
     def blocks(self, request: Request, since: float, grace: float) -> bool:
         """Whether `request` has been waiting behind some other task for `grace` seconds."""
-        if (
-            self.ready_at is None
-            or request.reply
-            or not self.requests
-            or self.requests[0] is request
-        ):
+        is_on_another = self.requests and self.requests[0] is not request
+        if self.ready_at is None or request.reply or not is_on_another:
             return False
         return time.monotonic() - max(since, self.ready_at) > grace
 
