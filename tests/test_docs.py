@@ -1,5 +1,6 @@
 """Runs the code in the README and the manual. The blocks of a page make one script."""
 
+import importlib.util
 import os
 import re
 
@@ -40,6 +41,9 @@ def scripts():
 
 @pytest.mark.parametrize(("page", "script"), list(scripts()))
 def test_the_code_runs_without_a_warning(page, script, tmp_path):
+    for neighbour in re.findall(r"^import (datasets|lmdb)$", script, re.M):
+        if not importlib.util.find_spec(neighbour):
+            pytest.skip(f"needs {neighbour}")
     script = script.replace('(5, "iteration")', '(200, "iteration")')  # Each plot takes 0.2 s.
     if page == "multi-node.md":
         done = run_ranks(write_script(tmp_path, script))
