@@ -1,5 +1,6 @@
 """The workloads. Each dataset is a plain sequence, so every loader can read it."""
 
+import functools
 import gzip
 import io
 import os
@@ -182,19 +183,26 @@ def hdf5_column(images, labels, folder):
     return h5py.File(Path(folder, "rows.h5"), "r")["x"]
 
 
+@functools.cache
+def _descriptor(path):
+    """Kept out of the dataset, since some peers spawn their workers."""
+    return os.open(path, os.O_RDONLY)
+
+
 class Records:
     """100,000 arrays of 4 KiB with labels, read from one file by offset."""
 
     def __init__(self, images, labels, folder):
         self.folder = Path(folder)
         (self.folder / "records").write_bytes(numpy.random.default_rng(0).bytes(len(self) * 4096))
-        self.file = os.open(self.folder / "records", os.O_RDONLY)
+        self.path = str(self.folder / "records")
 
     def __len__(self):
         return 100_000
 
     def __getitem__(self, i):
-        return numpy.frombuffer(os.pread(self.file, 4096, i * 4096), "u1"), numpy.int64(i % 10)
+        record = os.pread(_descriptor(self.path), 4096, i * 4096)
+        return numpy.frombuffer(record, "u1"), numpy.int64(i % 10)
 
 
 class Workload(NamedTuple):
