@@ -1,7 +1,7 @@
 """The batch types, stacking, column gathers for NumPy and CuPy, and converters."""
 
 from chainer_ext.batching._batch import AnyBatch, Batch, Columns, ConvertedBatch
-from chainer_ext.batching._convert import concat_examples, concat_rows, unwrap_batch
+from chainer_ext.batching._convert import concat_examples, concat_rows, join_columns, unwrap_batch
 from chainer_ext.batching._devices import (
     check_bounds,
     gather,

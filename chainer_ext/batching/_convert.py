@@ -49,7 +49,7 @@ def concat_rows(
     try:
         if stacked is None:
             return chainer.dataset.concat_examples(rows, None, padding)
-        return _join(stacked, padding)
+        return join_columns(stacked, padding)
     except ValueError as error:
         _name_the_odd_one(error, rows.rows() if isinstance(rows, Columns) else rows, indices)
         raise
@@ -70,7 +70,7 @@ def _stack(values: Sequence[Example]) -> Column:
     return Ragged(numpy.concatenate(values), None, numpy.array(list(map(len, values))))
 
 
-def _join(stacked: Columns, padding: Example) -> Example:
+def join_columns(stacked: Columns, padding: Example) -> Example:
     layout, columns = stacked.layout, stacked.columns.copy()
     for i, column in enumerate(columns):
         if isinstance(column, (list, Ragged)):

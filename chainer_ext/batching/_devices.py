@@ -1,4 +1,4 @@
-"""All that touches CuPy. Only `_upload` and a branch of `gather` need a GPU to run."""
+"""Gathers and transfers, on the host or with CuPy."""
 
 from __future__ import annotations
 

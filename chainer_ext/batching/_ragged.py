@@ -66,7 +66,13 @@ class Ragged:
                 target[: len(row)], target[len(row) :] = row, fill
             return result
         steps = numpy.arange(longest)
-        result = values.take(self.starts[:, None] + steps, 0, None, "clip")
+        if values.flags.c_contiguous and self.starts.max() + longest <= len(values):
+            # A view whose i-th row is values[i : i + longest], so each row is copied in one piece.
+            shape = len(values) - longest + 1, longest, *values.shape[1:]
+            strides = values.strides[0], *values.strides
+            result = numpy.ndarray(shape, values.dtype, values, 0, strides)[self.starts]
+        else:
+            result = values.take(self.starts[:, None] + steps, 0, None, "clip")
         result[steps >= self.lengths[:, None]] = fill
         return result
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows
-from chainer_ext.core import Converter, Dataset, Example, Layout, Task, call_user_code
+from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows, join_columns
+from chainer_ext.core import Converter, Dataset, Example, Indices, Layout, Task, call_user_code
 from chainer_ext.sources._columns import plain_arrays, select
 from chainer_ext.sources._refills import RefillGuard, SharedTables
 from chainer_ext.sources._sink import BadExample, Failure, Result, Sink
@@ -73,15 +73,26 @@ class Loader:
         return self._source
 
     def load(self, task: Task, sink: Sink) -> Result:
-        if self._arrays and task.convert and vars(self.dataset)["_datasets"] is self._arrays:
-            # The commonest case. Its gather is so quick that the steps below would add a tenth.
-            rows = task.indices
-            return Result(ConvertedBatch(tuple([x.take(rows, 0) for x in self._arrays]), len(rows)))
+        if task.convert and self.stacks and (arrays := self._gather(task.indices)) is not None:
+            return Result(ConvertedBatch(arrays, len(task.indices)))
         try:
             self.choose(task).read(task, sink)
         except Exception as error:
             return Result.failed(error)
         return self.finish(task, sink.contents(), sink.bad_examples)
+
+    def _gather(self, rows: Indices) -> Example | None:
+        """The converted batch, if it can be gathered from columns without an error.
+
+        A gather is so quick that the way through a source and a sink would add a tenth to it.
+        """
+        try:
+            if self._arrays and vars(self.dataset)["_datasets"] is self._arrays:
+                return tuple([x.take(rows, 0) for x in self._arrays])
+            selection = select(self.dataset, rows)
+            return selection and join_columns(selection.stack(), self._padding)
+        except Exception:  # The longer way meets the error again, and names the example.
+            return None
 
     def finish(self, task: Task, rows: Columns | list[Example], bad: list[BadExample]) -> Result:
         """Converts what has been read, if the task asks for that and anything is left."""

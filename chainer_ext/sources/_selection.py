@@ -45,18 +45,22 @@ class Joined(NamedTuple):
 
     def stack(self) -> Column:
         parts = [part.stack() for part in self.parts]
-        arrays = [part for part in parts if isinstance(part, numpy.ndarray)]
-        if len(arrays) < len(parts) or len({(x.dtype, x.shape[1:]) for x in arrays}) > 1:
-            ragged = [part for part in parts if isinstance(part, Ragged)]
-            forms = {(part.values.dtype, part.values.shape[1:]) for part in ragged}
-            if len(ragged) == len(parts) and len(forms) == 1:
-                return Ragged.join(ragged, self.places)
-            return self._interleave([x.compact() if isinstance(x, Ragged) else x for x in parts])
-        column, start = numpy.empty((len(self.places), *arrays[0].shape[1:]), arrays[0].dtype), 0
-        for array in arrays:
-            column[self.places[start : start + len(array)]] = array
-            start += len(array)
+        forms = {(x.dtype, x.shape[1:]) if type(x) is numpy.ndarray else None for x in parts}
+        if len(forms) > 1 or (form := forms.pop()) is None:
+            return self._join_unlike(parts)
+        places, start = self.places, 0
+        column = numpy.empty((len(places), *form[1]), form[0])
+        for part in parts:
+            stop = start + len(part)
+            column[places[start:stop]], start = part, stop
         return column
+
+    def _join_unlike(self, parts: list[Column]) -> Column:
+        ragged = [part for part in parts if isinstance(part, Ragged)]
+        forms = {(part.values.dtype, part.values.shape[1:]) for part in ragged}
+        if len(ragged) == len(parts) and len(forms) == 1:
+            return Ragged.join(ragged, self.places)
+        return self._interleave([x.compact() if isinstance(x, Ragged) else x for x in parts])
 
     def views(self) -> list[Example] | None:
         views = [part.views() for part in self.parts]
