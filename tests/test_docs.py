@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import runpy
 
 import pytest
 from support import ROOT, run_ranks, run_script, write_script
@@ -52,8 +53,22 @@ def test_the_code_runs_without_a_warning(page, script, tmp_path):
     assert done.stderr == ""
 
 
+def test_the_reference_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
+    assert PAGES["api.md"].read_text() == page, "run docs/make_api.py"
+
+
 def test_the_reference_has_every_public_name():
     assert set(chainer_ext.__all__) <= set(re.findall(r"\w+", PAGES["api.md"].read_text()))
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
+def test_the_recipe_for_lmdb_works_under_every_start_method(method, tmp_path):
+    pytest.importorskip("lmdb")
+    (script,) = (block for block in blocks("recipes.md", "python") if "import lmdb" in block)
+    assert "shuffle=False" in script
+    script = script.replace("shuffle=False", f"shuffle=False, start_method={method!r}")
+    assert run_script(tmp_path, script).stderr == ""
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -25,6 +25,7 @@ class BatchedDataset(EpochDataset):
 
     @property
     def batch_size(self) -> int:
+        """The rows in an item. It may be assigned between epochs."""
         return self._batch_size
 
     @batch_size.setter
@@ -35,6 +36,7 @@ class BatchedDataset(EpochDataset):
 
     @property
     def steps_per_epoch(self) -> int:
+        """The number of items."""
         return -(-self.sample_number // self._batch_size)
 
     def __len__(self) -> int:

@@ -22,7 +22,7 @@ class ToggleableShufflingMultiprocessIterator(
     ToggleableShuffling,
     chainer.iterators.MultiprocessIterator,  # type: ignore[misc]
 ):
-    """Serves the batches of `ToggleableShufflingSerialIterator`, loaded by worker processes.
+    """Serves the batches of `SerialIterator`, loaded by worker processes.
 
     The other arguments are those of that class.
 

@@ -31,4 +31,9 @@ class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.S
         max_errors: How many examples may fail before the exception is raised all the same.
         on_resize: ``"restart_epoch"`` loads a snapshot of a dataset of another size, and starts
             the current epoch afresh.
+
+    Attributes:
+        examples_served: How many examples it has served.
+        seconds_waited: How long its callers have spent in ``next()``.
+        shard: Its ``(rank, size)``, or None.
     """

@@ -46,6 +46,13 @@ class Planner(NamedTuple):
         return self._planned(cursor._replace(current_position=0, plan=EpochPlan(dataset_size)), 0)
 
     def step(self, cursor: Cursor) -> Step:
+        start, epoch, _, plan, key, shuffling, is_pinned = cursor
+        size, is_running = self.batch_size, self.repeat or not epoch
+        is_mid_epoch = start > 0 and start + 2 * size <= plan.size
+        if is_running and is_mid_epoch and 0 < size <= checks.MAX_BATCH and self.n_ranks == 1:
+            # The commonest step. `_advance` gives the same, but takes 5% of a gathered batch.
+            span = Span(key, start, plan.indices(start, start + size), plan)
+            return Step(Cursor(start + size, epoch, False, plan, key, shuffling, is_pinned), [span])
         return self._advance(cursor, False, [], self.n_ranks, self.n_ranks - self.rank, 0)
 
     def skip(self, cursor: Cursor, steps: int) -> Step:

@@ -47,10 +47,11 @@ class LazyColumn:
 class Frame(LazyColumn):
     """A row is a vector of the columns' common dtype."""
 
-    def __init__(self, name: str, columns: list[tuple[str, Array]]) -> None:
+    def __init__(self, name: str, columns: list[tuple[object, Array]]) -> None:
         if not columns or any(column.ndim != 1 for _, column in columns):
             raise ValueError(f"{name} must have one or more columns, each with one value a row")
         self._columns, dtypes = [x for _, x in columns], {x.dtype for _, x in columns}
+        self._labels = [label for label, _ in columns]
         super().__init__(len(self._columns[0]))
         kinds = {dtype.kind for dtype in dtypes}
         if kinds & set("SU") and len(kinds) > 1:  # NumPy would turn the numbers into text.
@@ -63,9 +64,12 @@ class Frame(LazyColumn):
                 large = column[(column > 2**53) | (column < -(2**53))].tolist()
                 if any(float(number) != number for number in large):
                     checks.warn(
-                        f"{label} has integers that the frame's common dtype, {self._dtype}, "
-                        "rounds: pass the columns as a tuple or a dict"
+                        f"{name}[{label!r}] has integers that the frame's common dtype, "
+                        f"{self._dtype}, rounds: pass the columns as a tuple or a dict"
                     )
+
+    def labelled_columns(self) -> list[tuple[object, Array]]:
+        return list(zip(self._labels, self._columns))
 
     def take(self, rows: Indices) -> Array:
         result = numpy.empty((len(rows), len(self._columns)), self._dtype)

@@ -44,18 +44,22 @@ class Joined(NamedTuple):
     places: Indices
 
     def stack(self) -> Column:
-        parts = [part.stack() for part in self.parts]
-        forms = {(x.dtype, x.shape[1:]) if type(x) is numpy.ndarray else None for x in parts}
-        if len(forms) > 1 or (form := forms.pop()) is None:
-            return self._join_unlike(parts)
-        places, start = self.places, 0
-        column = numpy.empty((len(places), *form[1]), form[0])
-        for part in parts:
-            stop = start + len(part)
-            column[places[start:stop]], start = part, stop
+        column, start = None, 0
+        for part in self.parts:  # One at a time, so that each is copied while it is in the cache.
+            if type(rows := part.stack()) is not numpy.ndarray:
+                return self._join_unlike()
+            if column is None:
+                column = numpy.empty((len(self.places), *rows.shape[1:]), rows.dtype)
+            elif rows.dtype != column.dtype or rows.shape[1:] != column.shape[1:]:
+                return self._join_unlike()
+            column[self.places[start : start + len(rows)]] = rows
+            start += len(rows)
+            del rows  # So that the next part can have its memory.
+        assert column is not None
         return column
 
-    def _join_unlike(self, parts: list[Column]) -> Column:
+    def _join_unlike(self) -> Column:
+        parts = [part.stack() for part in self.parts]
         ragged = [part for part in parts if isinstance(part, Ragged)]
         forms = {(part.values.dtype, part.values.shape[1:]) for part in ragged}
         if len(ragged) == len(parts) and len(forms) == 1:

@@ -73,8 +73,7 @@ def _frame(name: str, frame: Any) -> Frame:
         columns = [x for x in zip(frame.column_names, frame.columns) if x[0] not in index]
     else:
         columns = [(label, frame[label]) for label in frame.columns]
-    named = [(f"{name}[{label!r}]", column) for label, column in columns]
-    return Frame(name, [(label, _values(label, column)) for label, column in named])
+    return Frame(name, [(label, _values(f"{name}[{label!r}]", x)) for label, x in columns])
 
 
 def _values(name: str, column: Any) -> Array:

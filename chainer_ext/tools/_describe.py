@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import chainer
 import numpy
 
 from chainer_ext.core import Indices, checks, progress_bar
 from chainer_ext.iterators import MultiprocessIterator, SerialIterator
 from chainer_ext.tools._common import as_dataset
-from chainer_ext.tools._fields import Field, Value, values_of
+from chainer_ext.tools._fields import MOST_FIELDS, Field, Value, values_of
 from chainer_ext.tools._plot import plot
 
 _SHOWN = 10  # Problems in the text.
@@ -76,8 +77,11 @@ def describe(dataset: Any, n: int | None = None, *, n_processes: int | None = No
         dataset: Whatever `make_iterators` takes.
         n: How many examples to read, spread over the dataset. By default, all.
         n_processes: By default, one for each usable CPU. 0 reads in this process.
+
+    Returns:
+        A report to print. Its ``problems`` maps indices to reasons, and ``plot(path)`` draws it.
     """
-    dataset = as_dataset(dataset)
+    dataset = _by_columns(as_dataset(dataset))
     size = len(dataset)
     count = size if n is None else min(checks.whole("n", n), size)
     indices = numpy.linspace(0, size - 1, count).round().astype(numpy.intp)
@@ -102,6 +106,17 @@ def describe(dataset: Any, n: int | None = None, *, n_processes: int | None = No
             bar.update(len(batch))
     report._judge()
     return report
+
+
+def _by_columns(dataset: Any) -> Any:
+    """Serves the rows of a narrow frame as dicts, so that each column gets a line of its own."""
+    if type(dataset) is chainer.datasets.TupleDataset:
+        return chainer.datasets.TupleDataset(*map(_by_columns, dataset._datasets))
+    columns = dataset.labelled_columns() if hasattr(type(dataset), "labelled_columns") else []
+    if not 0 < len(by_label := dict(columns)) == len(columns) <= MOST_FIELDS:
+        return dataset
+    rows = chainer.datasets.TupleDataset(*by_label.values())
+    return chainer.datasets.TransformDataset(rows, lambda row: dict(zip(by_label, row)))
 
 
 class _Inspected:

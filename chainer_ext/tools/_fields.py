@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
 from collections import Counter
@@ -14,7 +15,8 @@ from chainer_ext.core import Array, Example, Indices, nests
 from chainer_ext.tools._common import to_host
 
 _MOST_LABELS = 1000
-_WIDE = 32  # A longer tuple or list holds data, and not fields.
+MOST_FIELDS = 32  # A longer tuple, list or row of a frame holds data, and not fields.
+_dtype_name = functools.lru_cache(str)
 
 
 class Value(NamedTuple):
@@ -38,9 +40,9 @@ def values_of(example: Example, name: str, keeps_picture: bool) -> Iterator[Valu
 
 def _has_fields(value: Example, is_whole_example: bool) -> bool:
     """A list is one value, unless it is the whole example and neither numbers nor words."""
-    if isinstance(value, list) and is_whole_example and len(value) <= _WIDE:
+    if isinstance(value, list) and is_whole_example and len(value) <= MOST_FIELDS:
         return not (nests.is_number_list(value) or all(isinstance(x, str) for x in value))
-    return isinstance(value, dict) or (isinstance(value, tuple) and len(value) <= _WIDE)
+    return isinstance(value, dict) or (isinstance(value, tuple) and len(value) <= MOST_FIELDS)
 
 
 def _value(name: str, value: Example, keeps_picture: bool) -> Value:
@@ -48,6 +50,11 @@ def _value(name: str, value: Example, keeps_picture: bool) -> Value:
     if isinstance(value, (str, bytes)):
         word = value if isinstance(value, str) and len(value) < 40 else None
         return Value(name, (kind, "", (len(value),)), label=word)
+    if isinstance(value, numpy.generic) and value.dtype.kind in "iuf" and math.isfinite(value):
+        # A table has millions of these, and the way below takes ten times as long.
+        number = float(value) if value.dtype.kind == "f" else int(value)
+        whole, numbers = number if isinstance(number, int) else None, (number, number, number, 1)
+        return Value(name, ("scalar", _dtype_name(value.dtype), ()), numbers, label=whole)
     is_sequence = isinstance(value, (list, tuple))
     try:
         if is_sequence and not nests.is_number_list(list(value)):  # Its numbers, however nested.
@@ -56,7 +63,9 @@ def _value(name: str, value: Example, keeps_picture: bool) -> Value:
             data = numpy.asarray(value)
     except Exception:
         data = numpy.asarray(None)
-    dtype = str(data.dtype) if hasattr(value, "dtype") and data.dtype.kind not in "SU" else ""
+    dtype = (
+        _dtype_name(data.dtype) if hasattr(value, "dtype") and data.dtype.kind not in "SU" else ""
+    )
     kind = "scalar" if isinstance(value, numpy.generic) else kind
     form = kind, dtype, (len(value),) if is_sequence else data.shape
     if data.dtype.kind not in "biuf" or not data.size:
@@ -129,6 +138,12 @@ class Field:
         return self._tally()[1]
 
     @property
+    def has_one_shape(self) -> bool:
+        """Whether 99% agree, so that the others are problems."""
+        counts = self.shapes.values()
+        return max(counts) >= 0.99 * sum(counts)
+
+    @property
     def has_labels(self) -> bool:
         """Whether it holds a few integers or words, each of which comes several times."""
         half = len(self.rows) / 2
@@ -144,7 +159,7 @@ class Field:
         yield from self._flaws
         usual, shapes = self._tally()
         (shape, count), reasons = shapes.most_common(1)[0], {}
-        is_fixed = count >= 0.99 * sum(shapes.values()) and usual[0] not in ("str", "bytes")
+        is_fixed = self.has_one_shape and usual[0] not in ("str", "bytes")
         for code, form in enumerate(self._forms):
             if form[:2] != usual[:2]:
                 theirs, most = (" of ".join(filter(None, each[:2])) for each in (form, usual))

@@ -25,6 +25,8 @@ def plot(fields: list[Field], indices: Indices, path: str | os.PathLike[str]) ->
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}):
         figure = Figure(figsize=(11, sum(heights)), layout="constrained")
         top, *below = figure.subfigures(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+        if not panels:
+            top.suptitle("No field holds numbers, labels or varying lengths")
         for number, field in enumerate(panels, 1):
             axes = top.add_subplot(-(-len(panels) // columns), columns, number, ylabel="examples")
             axes.set_title(f"{field.name}: {_kind_of_chart(field)}")
@@ -43,7 +45,7 @@ def plot(fields: list[Field], indices: Indices, path: str | os.PathLike[str]) ->
 def _kind_of_chart(field: Field) -> str:
     if field.has_labels:
         return "counts"
-    if len(field.shapes) > 1:
+    if not field.has_one_shape:
         return "lengths"
     return "" if not field.means else "values" if () in field.shapes else "mean of an example"
 
@@ -58,7 +60,8 @@ def _draw(axes: Any, field: Field) -> None:
         axes.bar(range(len(labels)), [counts[label] for label in labels])
         is_long = sum(len(str(label)) for label in labels) > 30
         axes.set_xticks(range(len(labels)), list(map(str, labels)), rotation=60 * is_long)
-    elif len(shapes := field.shapes) > 1:
+    elif not field.has_one_shape:
+        shapes = field.shapes
         sizes = numpy.array(list(shapes))
         lengths = sizes[:, numpy.ptp(sizes, 0).argmax()]  # Along the axis that varies most.
         width = numpy.ptp(lengths) // 50 + 1

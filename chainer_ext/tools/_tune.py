@@ -98,6 +98,9 @@ def tune(
         batch_size: The iterator's.
         seconds: About how long it may take.
         options: The iterator's other arguments, such as ``converter``.
+
+    Returns:
+        A table to print. Its ``best`` is a ``functools.partial`` of the class and its workers.
     """
     end = time.perf_counter() + checks.above("seconds", seconds)
     for name in options:

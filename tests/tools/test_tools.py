@@ -198,3 +198,12 @@ def test_predict_on_three_ranks(tmp_path):
             os.write(1, b"%d" % (found.tolist() == list(range(0, -size, -1))))
     """
     assert run_ranks(write_script(tmp_path, script), ranks=3).stdout == "1" * 6
+
+
+@pytest.mark.parametrize("with_labels", [False, True])
+def test_describe_gives_each_column_of_a_frame_a_line(with_labels):
+    frame = pytest.importorskip("pandas").DataFrame({"self": [1.5, None, 3.5], 7: [1, 2, 6]})
+    report = describe((frame, numpy.arange(3)) if with_labels else frame)
+    assert list(report.problems) == [1] and "['self'] holds a NaN" in report.problems[1]
+    (line,) = (line for line in str(report).splitlines() if "[7]" in line)
+    assert line.split()[1:] == ["scalar", "int64", "()", "1", "to", "6", "3"]
