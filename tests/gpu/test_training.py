@@ -104,7 +104,7 @@ def test_a_killed_run_with_dropout_resumes_exactly(device, tmp_path):
         trainer = small_runs.script(out, updater=updater)
         kill = lambda t: t.updater.iteration == killed_at and os.kill(os.getpid(), 9)
         small_runs.train(trainer, look=kill)
-        print(small_runs.values(trainer.model))
+        print(sorted(small_runs.values(trainer.model)[0].items()))
     """
     path = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     attempt = functools.partial(
