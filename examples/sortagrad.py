@@ -133,6 +133,7 @@ def parse():
 def main():
     args = parse()
     chainer_ext.concat_examples([0], args.device)  # Says at once what a GPU lacks.
+    chainer.get_device(args.device).use()  # For the model's own CuPy calls.
 
     numpy.random.seed(0)
     train, test = load_words(args.words)

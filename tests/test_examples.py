@@ -45,8 +45,8 @@ def test_bootstrap(device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_sortagrad_on_a_gpu(tmp_path):
-    log = example("sortagrad.py", tmp_path, "--words", 64, "--epochs", 3, "--device", 0)
+def test_sortagrad_on_a_gpu(device, tmp_path):
+    log = example("sortagrad.py", tmp_path, "--words", 64, "--epochs", 3, "--device", device)
     assert column(log, "validation/main/loss")[-1] < column(log, "validation/main/loss")[0]
 
 
