@@ -50,6 +50,8 @@ def compare(name, dataset, workload, args):
                 entrants.update(
                     {(peer + suffix, label): (settings[label], data, module) for label in settings}
                 )
+    if name == "hdf5":  # Grain pickles the dataset for its processes, which h5py refuses.
+        entrants.pop(("Grain", "workers"), None)
     for peer, (module, settings, write) in (
         STREAMERS.items() if name == "records" and args.peers else ()
     ):

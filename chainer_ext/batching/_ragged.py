@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Union
 
 import numpy
@@ -39,8 +40,14 @@ class Ragged:
     @classmethod
     def join(cls, parts: list[Ragged], places: Indices) -> Ragged:
         """The rows of all `parts`, of which the i-th goes to row ``places[i]``."""
-        values = numpy.concatenate([part.compact().values for part in parts])
-        whole = cls(values, None, numpy.concatenate([part.lengths for part in parts]))
+        whole = cls(parts[0].values, None, numpy.concatenate([part.lengths for part in parts]))
+        if (sources := whole._sources(numpy.concatenate([part.starts for part in parts]))) is None:
+            pieces = [row for part in parts for row in part]
+        else:
+            first_rows = list(accumulate(map(len, parts[:-1]), initial=0))
+            cuts = [*whole.starts[first_rows].tolist(), None]
+            pieces = [x.values.take(sources[a:b], 0) for x, a, b in zip(parts, cuts, cuts[1:])]
+        values = numpy.concatenate(pieces, dtype=whole.values.dtype)
         rows = places.argsort()
         return cls(values, whole.starts[rows], whole.lengths[rows])
 
@@ -48,14 +55,20 @@ class Ragged:
         if self._is_compact:
             return self
         result = Ragged(self.values, None, self.lengths)
-        total = int(result.starts[-1] + self.lengths[-1])
-        if total * self.values.strides[0] > _LONG * len(self):
+        if (sources := result._sources(self.starts)) is None:
             result.values = numpy.concatenate(list(self), dtype=self.values.dtype)
         else:
-            places = (self.starts - result.starts).repeat(self.lengths)
-            places += numpy.arange(total)
-            result.values = self.values.take(places, 0)
+            result.values = self.values.take(sources, 0)
         return result
+
+    def _sources(self, starts: Indices) -> Indices | None:
+        """Where each value comes from, if the rows come from `starts`. None for long rows."""
+        total = int(self.starts[-1] + self.lengths[-1])
+        if total * self.values.strides[0] > _LONG * len(self):
+            return None
+        sources = (starts - self.starts).repeat(self.lengths)
+        sources += numpy.arange(total)
+        return sources
 
     def padded(self, padding: object) -> Array:
         values, longest = self.values, int(self.lengths.max())
