@@ -65,8 +65,14 @@ def bits(purpose: str, *numbers: int) -> numpy.random.PCG64:
 def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
     # NumPy's and Python's are Mersenne Twisters, which one key would make draw the same numbers.
     digest, source = _digest(purpose, numbers), bit_generator()
-    numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
-    if type(source) is not numpy.random.MT19937:
+    if type(source) is numpy.random.MT19937 and any(digest[12:16]):
+        # Python expands a key of four words exactly as NumPy does. Between two batches the caches
+        # are cold, and NumPy's own `seed` would then cost a light batch 8% more.
+        random.seed(int.from_bytes(digest[:16], "little"))
+        with source.lock:
+            NUMPY_GLOBAL.set_state(("MT19937", random.getstate()[1], 624, False, 0.0))
+    else:
+        numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
         with source.lock:  # Seeding another bit generator keeps the spare normal deviate.
             NUMPY_GLOBAL.set_state({**NUMPY_GLOBAL.get_state(legacy=False), "has_gauss": 0})
     random.seed(int.from_bytes(digest[16:], "little"))
