@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import chainer
 import numpy
 
-from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch, _form
+from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch
 from chainer_ext.batching._devices import get_device, is_plain, send
 from chainer_ext.batching._ragged import Column, Ragged
 from chainer_ext.core import Example, Indices, Layout, nests
@@ -62,12 +63,14 @@ def _stack(values: Sequence[Example]) -> Column:
     is_numpys = (is_array or isinstance(first, numpy.number)) and is_plain(first.dtype)
     if not is_numpys or len(set(map(type, values))) > 1:
         return list(values)
-    forms = set(map(_form, values)) if is_array else set()
-    if len(forms) < 2:
-        return numpy.array(values, first.dtype)
-    if len({(len(shape), shape[1:], dtype) for shape, dtype in forms}) > 1:
+    if is_array and len(set(map(attrgetter("dtype"), values))) > 1:
         return list(values)
-    return Ragged(numpy.concatenate(values), None, numpy.array(list(map(len, values))))
+    if not is_array or len(set(map(attrgetter("shape"), values))) == 1:
+        return numpy.array(values, first.dtype)
+    try:
+        return Ragged(numpy.concatenate(values), None, numpy.array(list(map(len, values))))
+    except ValueError:  # They differ in more than their length.
+        return list(values)
 
 
 def join_columns(stacked: Columns, padding: Example) -> Example:
