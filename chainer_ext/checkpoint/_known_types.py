@@ -84,8 +84,8 @@ def subject_of(value: Any, trainer: Trainer) -> str:
     return " ".join(word for word in words if word != "main")
 
 
-def serialize_state(value: Any, serializer: Serializer) -> None:
-    for name in known(value).state:
+def serialize_attributes(value: Any, names: tuple[str, ...], serializer: Serializer) -> None:
+    for name in names:
         current = getattr(value, name)
         if not isinstance(current, list):
             setattr(value, name, serializer(name, current))

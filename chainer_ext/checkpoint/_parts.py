@@ -8,14 +8,20 @@ from __future__ import annotations
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import chainer
 import numpy
 
-from chainer_ext.checkpoint._known_types import UNKNOWN, Moment, known, serialize_state, subject_of
+from chainer_ext.checkpoint._known_types import (
+    UNKNOWN,
+    Moment,
+    known,
+    serialize_attributes,
+    subject_of,
+)
 from chainer_ext.checkpoint._matching import Identity
 from chainer_ext.checkpoint._serializers import Copier, Entries, Loader, on_host
 from chainer_ext.core import SavedGenerator, Serializer, objects
@@ -43,8 +49,8 @@ class Part(NamedTuple):
         identity, value = identity or self.identity, self.value
         if hasattr(value, "serialize"):
             value.serialize(serializer[identity.own_key])
-        if known(value).state:
-            serialize_state(value, serializer[identity.key])
+        if names := known(value).state:
+            serialize_attributes(value, names, serializer[identity.key])
 
     def copy(self, identity: Identity | None = None) -> Entries:
         self.serialize(copier := Copier(), identity)
@@ -56,21 +62,24 @@ class StateCopy:
 
     def __init__(self, parts: list[Part]) -> None:
         self.values: dict[str, object] = {}
-        root, self._steps = Copier(self.values), list[tuple[Part, Callable[..., None], Copier]]()
-        for part in parts:
-            if hasattr(part.value, "serialize"):
-                self._steps.append((part, _call_serialize, root[part.identity.own_key]))
-            if known(part.value).state:
-                self._steps.append((part, serialize_state, root[part.identity.key]))
+        root = Copier(self.values)
+        self._serializable = [
+            (part, root[part.identity.own_key])
+            for part in parts
+            if hasattr(part.value, "serialize")
+        ]
+        self._attributes = [
+            (part, names, root[part.identity.key])
+            for part in parts
+            if (names := known(part.value).state)
+        ]
 
     def take(self) -> None:
         self.values.clear()
-        for part, serialize, copier in self._steps:
-            serialize(part.value, copier)
-
-
-def _call_serialize(value: Any, serializer: Serializer) -> None:
-    value.serialize(serializer)
+        for part, copier in self._serializable:
+            part.value.serialize(copier)
+        for part, names, copier in self._attributes:
+            serialize_attributes(part.value, names, copier)
 
 
 def find_parts(
