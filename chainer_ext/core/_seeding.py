@@ -15,6 +15,7 @@ from typing import Any
 import numpy
 
 from chainer_ext.core import _checks, _libraries
+from chainer_ext.core._locks import call_locked
 
 #: The objects behind the functions of ``numpy.random`` and ``random``.
 NUMPY_GLOBAL: Any = numpy.random.random.__self__  # type: ignore[attr-defined]
@@ -69,12 +70,12 @@ def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
         # Python expands a key of four words exactly as NumPy does. Between two batches the caches
         # are cold, and NumPy's own `seed` would then cost a light batch 8% more.
         random.seed(int.from_bytes(digest[:16], "little"))
-        with source.lock:
-            NUMPY_GLOBAL.set_state(("MT19937", random.getstate()[1], 624, False, 0.0))
+        state: Any = "MT19937", random.getstate()[1], 624, False, 0.0
     else:
         numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
-        with source.lock:  # Seeding another bit generator keeps the spare normal deviate.
-            NUMPY_GLOBAL.set_state({**NUMPY_GLOBAL.get_state(legacy=False), "has_gauss": 0})
+        # Seeding another bit generator keeps the spare normal deviate.
+        state = {**call_locked(source.lock, NUMPY_GLOBAL.get_state, False), "has_gauss": 0}
+    call_locked(source.lock, NUMPY_GLOBAL.set_state, state)
     random.seed(int.from_bytes(digest[16:], "little"))
     _libraries.seed(digest[12:20])
 
@@ -90,9 +91,8 @@ class SavedGenerators:
         self._source = source = bit_generator()
         self._python, self._others = random.getstate(), _libraries.save()
         self._normal: list[float] = []
-        with source.lock:
-            self._memory = _twister_memory(source)
-            self._words = self._memory.raw
+        self._memory = _twister_memory(source)
+        self._words = call_locked(source.lock, bytes, self._memory)
         self._numpy = None if self._words else numpy.random.get_state(legacy=False)
         self._had_spare = bool(self._numpy["has_gauss"]) if self._numpy else None
 
@@ -111,12 +111,15 @@ class SavedGenerators:
         self.take_spare()
         if bit_generator() is not self._source:
             numpy.random.set_bit_generator(self._source)  # type: ignore[attr-defined]
-        with self._source.lock:  # A thread that drew from half a state could crash the process.
-            spare = self._normal[0] if self._had_spare else 0.0
-            NUMPY_GLOBAL.set_state(self._numpy or ("MT19937", _ANY_KEY, 0, self._had_spare, spare))
-            self._memory.raw = self._words
+        # A thread that drew from half a state could crash the process.
+        call_locked(self._source.lock, self._restore_numpy)
         random.setstate(self._python)
         _libraries.restore(*self._others)
+
+    def _restore_numpy(self) -> None:
+        spare = self._normal[0] if self._had_spare else 0.0
+        NUMPY_GLOBAL.set_state(self._numpy or ("MT19937", _ANY_KEY, 0, self._had_spare, spare))
+        self._memory.raw = self._words
 
 
 #: Lets ``set_state`` set the spare deviate. The true words are copied in straight afterwards.

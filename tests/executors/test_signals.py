@@ -152,3 +152,33 @@ def test_a_handler_that_raises_anywhere_leaves_the_trainers_generators_whole(tmp
         print(wrong)
     """
     assert run_script(tmp_path, script).stdout == "0\n"
+
+
+def test_an_interrupt_at_any_instruction_leaves_numpys_lock_free(tmp_path):
+    script = """
+        import concurrent.futures, faulthandler, itertools, sys, numpy, chainer, chainer_ext
+
+        def trace(frame, event, _):
+            if frame.f_code.co_filename.endswith(("_seeding.py", "_locks.py")):
+                frame.f_trace_opcodes = True
+                if event == "opcode" and next(instructions) == moment:
+                    raise KeyboardInterrupt
+                return trace
+
+        faulthandler.dump_traceback_later(60, exit=True)
+        iterator = chainer_ext.SerialIterator(chainer.datasets.TransformDataset(range(9), int), 1)
+        other_thread = concurrent.futures.ThreadPoolExecutor(1)
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 wants that before `settrace`.
+        for moment in itertools.count():
+            instructions = itertools.count()
+            iterator.reset()
+            sys.settrace(trace)
+            try:
+                iterator.next()
+                break
+            except KeyboardInterrupt:
+                other_thread.submit(numpy.random.rand).result()
+        sys.settrace(None)
+        print(moment)
+    """
+    assert int(run_script(tmp_path, script).stdout) > 100
