@@ -216,9 +216,7 @@ def main():
     parser.add_argument("--limit", type=float, default=120, help="seconds for a row to settle")
     parser.add_argument("--seconds", type=float, default=0.15, help="for each turn")
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument(
-        "--quick", action="store_true", help="two minutes: no peers or memory, 3 short rounds"
-    )
+    parser.add_argument("--quick", action="store_true", help="no peers or memory, 3 short rounds")
     parser.add_argument("--chart", type=Path, default="result/performance.png")
     args = parser.parse_args()
     if not args.data.is_dir():
