@@ -8,37 +8,97 @@ from chainer_ext.compat import _hook
 
 _hook.install()
 
+__version__ = "0.2.0"
+
+__all__ = [
+    "AnyTrigger",
+    "BatchedDataset",
+    "BlockShuffleOrderSampler",
+    "BootstrapDataset",
+    "BucketOrderSampler",
+    "BufferShuffleOrderSampler",
+    "Checkpoint",
+    "EpochCounter",
+    "EpochDataset",
+    "Evaluator",
+    "ExponentialIntervalTrigger",
+    "LengthBatchSampler",
+    "LoaderReport",
+    "LoopCheckpoint",
+    "MultiprocessIterator",
+    "MultithreadIterator",
+    "PackedDataset",
+    "SerialIterator",
+    "ShufflingEnabler",
+    "ToggleableShufflingMultiprocessIterator",
+    "ToggleableShufflingMultithreadIterator",
+    "ToggleableShufflingSerialIterator",
+    "WeightedOrderSampler",
+    "concat_examples",
+    "current_rng",
+    "describe",
+    "load_weights",
+    "make_iterators",
+    "pack",
+    "predict",
+    "tune",
+    "unwrap_batch",
+]
+
 _NAMES = {
     "batching": "concat_examples unwrap_batch",
     "bootstrap": "BootstrapDataset",
-    "checkpoint": "Checkpoint",
-    "core": "current_rng",
+    "checkpoint": "Checkpoint LoopCheckpoint",
     "epochs": "BatchedDataset EpochDataset",
     "iterators": """MultiprocessIterator MultithreadIterator SerialIterator make_iterators
-        ToggleableShufflingMultiprocessIterator ToggleableShufflingMultithreadIterator
+        ToggleableShufflingMultiprocessIterator
+        ToggleableShufflingMultithreadIterator
         ToggleableShufflingSerialIterator""",
     "ordering": """BlockShuffleOrderSampler BucketOrderSampler BufferShuffleOrderSampler
         LengthBatchSampler WeightedOrderSampler""",
     "packed": "PackedDataset pack",
+    "scopes": "current_rng",
+    "state": "load_weights",
     "tools": "describe predict tune",
     "training": """AnyTrigger EpochCounter Evaluator ExponentialIntervalTrigger LoaderReport
         ShufflingEnabler""",
 }
 _FOLDERS = {name: folder for folder in _NAMES for name in _NAMES[folder].split()}
-__all__ = sorted(_FOLDERS)
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole hook.
 if TYPE_CHECKING:
     from chainer_ext.batching import concat_examples, unwrap_batch
     from chainer_ext.bootstrap import BootstrapDataset
-    from chainer_ext.checkpoint import Checkpoint
-    from chainer_ext.core import current_rng
+    from chainer_ext.checkpoint import Checkpoint, LoopCheckpoint
     from chainer_ext.epochs import BatchedDataset, EpochDataset
-    from chainer_ext.iterators import *  # noqa: F403
-    from chainer_ext.ordering import *  # noqa: F403
+    from chainer_ext.iterators import (
+        MultiprocessIterator,
+        MultithreadIterator,
+        SerialIterator,
+        ToggleableShufflingMultiprocessIterator,
+        ToggleableShufflingMultithreadIterator,
+        ToggleableShufflingSerialIterator,
+        make_iterators,
+    )
+    from chainer_ext.ordering import (
+        BlockShuffleOrderSampler,
+        BucketOrderSampler,
+        BufferShuffleOrderSampler,
+        LengthBatchSampler,
+        WeightedOrderSampler,
+    )
     from chainer_ext.packed import PackedDataset, pack
+    from chainer_ext.scopes import current_rng
+    from chainer_ext.state import load_weights
     from chainer_ext.tools import describe, predict, tune
-    from chainer_ext.training import *  # noqa: F403
+    from chainer_ext.training import (
+        AnyTrigger,
+        EpochCounter,
+        Evaluator,
+        ExponentialIntervalTrigger,
+        LoaderReport,
+        ShufflingEnabler,
+    )
 else:
 
     def __getattr__(name: str) -> object:

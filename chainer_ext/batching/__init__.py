@@ -1,7 +1,13 @@
 """The batch types, stacking, column gathers for NumPy and CuPy, and converters."""
 
 from chainer_ext.batching._batch import AnyBatch, Batch, Columns, ConvertedBatch
-from chainer_ext.batching._convert import concat_examples, concat_rows, join_columns, unwrap_batch
+from chainer_ext.batching._convert import (
+    concat_examples,
+    concat_for_chainer,
+    concat_rows,
+    join_columns,
+    unwrap_batch,
+)
 from chainer_ext.batching._devices import (
     check_bounds,
     gather,
@@ -9,6 +15,7 @@ from chainer_ext.batching._devices import (
     is_gpu_array,
     is_plain,
     send,
+    to_host,
 )
 from chainer_ext.batching._ragged import Column, Ragged
 from chainer_ext.batching._stacking import Stacker

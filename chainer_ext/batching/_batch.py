@@ -8,7 +8,8 @@ from operator import attrgetter, is_
 from typing import Any, NamedTuple, NoReturn, Union
 
 from chainer_ext.batching._ragged import Column, Ragged
-from chainer_ext.core import Example, Layout, nests
+from chainer_ext.objects import Layout, copy_example, nests
+from chainer_ext.protocols import Example
 
 _form = attrgetter("shape", "dtype")
 
@@ -21,7 +22,7 @@ class Columns(NamedTuple):
 
     def rows(self) -> Batch:
         columns = [each.compact() if isinstance(each, Ragged) else each for each in self.columns]
-        return Batch.of(self.layout, [list(column) for column in columns], lambda: columns)
+        return Batch.of(self.layout, [list(column) for column in columns], columns)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _as_rows, tuple(self)
@@ -42,22 +43,44 @@ class Batch(list[Example]):
     _layout: Layout
     _fields: list[Sequence[Example]]
     _rows: Sequence[Example]
-    _stack: Callable[[], list[Column]] | None = None
+    _columns: Sequence[Column | Callable[[], Column]] | None = None
     _forms: list[tuple[Sequence[Example], object]] | None = None
 
     @classmethod
     def of(
-        cls, layout: Layout, fields: list[Sequence[Example]], stack: Callable[[], list[Column]]
+        cls,
+        layout: Layout,
+        fields: list[Sequence[Example]],
+        columns: Sequence[Column | Callable[[], Column]],
     ) -> Batch:
-        """`fields` holds each column as the values for the rows; `stack` gives them stacked."""
-        batch = cls(rows := layout.rows(fields))
-        batch._layout, batch._fields, batch._rows, batch._stack = layout, fields, rows, stack
+        """`fields` holds each column as the values for the rows.
+
+        Each of `columns` is the memory that those values lie in, or a function that stacks them.
+        """
+        rows = layout.rows(fields)
+        batch = cls(rows)
+        batch._layout = layout
+        batch._fields = fields
+        batch._rows = rows
+        batch._columns = columns
         return batch
 
-    def take_columns(self) -> Columns | None:
-        """The columns, or None if the rows must be stacked. Once only, so no two results alias."""
-        stack, self._stack = self._stack, None
-        return Columns(self._layout, stack()) if stack and self._is_untouched() else None
+    def take_columns(self, copy: bool = False) -> Columns | None:
+        """The columns, or None if the rows must be stacked. Once only, so no two results alias.
+
+        With `copy`, no array among them shares its memory with the rows.
+        """
+        columns, self._columns = self._columns, None
+        if columns is None or not self._is_untouched():
+            return None
+        taken = []
+        for column in columns:
+            if callable(column):
+                column = column()
+            elif copy and hasattr(column, "dtype"):
+                column = copy_example(column)
+            taken.append(column)
+        return Columns(self._layout, taken)
 
     def _is_untouched(self) -> bool:
         rows = self._rows
@@ -69,12 +92,17 @@ class Batch(list[Example]):
                 return False
             if not all(map(is_, values, chain.from_iterable(zip(*self._fields)))):
                 return False
-        return all(set(map(_form, views)) == {form} for views, form in self._forms or ())
+        return all(list(map(_form, arrays)) == forms for arrays, forms in self._forms or ())
 
     def _expose(self) -> None:
         """Notes the shapes before a row is handed out, since ``x.shape = ...`` is an edit too."""
-        if self._stack and self._forms is None:
-            self._forms = [(f, _form(f[0])) for f in self._fields if getattr(f[0], "ndim", 0)]
+        if self._columns is None or self._forms is not None:
+            return
+        self._forms = []
+        for values, column in zip(self._fields, self._columns):
+            # A list holds the very objects of the rows, and so follows every edit to them.
+            if getattr(values[0], "ndim", 0) and not isinstance(column, list):
+                self._forms.append((values, [_form(values[0])] * len(values)))
 
     def __iter__(self) -> Iterator[Any]:
         self._expose()
@@ -144,8 +172,8 @@ class ConvertedBatch:
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
-            "this batch has no rows, because the iterator was given a converter: pass "
-            "converter=chainer_ext.concat_examples to the updater or evaluator, or use .arrays"
+            "this batch has no rows, because the iterator was given a converter. Use batch.arrays, "
+            "or give the updater or evaluator converter=chainer_ext.concat_examples"
         )
 
     def __repr__(self) -> str:

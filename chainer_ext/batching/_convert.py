@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -14,15 +14,16 @@ import numpy
 from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch
 from chainer_ext.batching._devices import get_device, is_plain, send
 from chainer_ext.batching._ragged import Column, Ragged
-from chainer_ext.core import Example, Indices, Layout, nests
+from chainer_ext.objects import Layout, copy_example, nests
+from chainer_ext.protocols import Example, Indices
 
 
 def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     """Stacks a batch into arrays, with the results of ``chainer.dataset.concat_examples``.
 
-    An untouched batch from one of our iterators is not restacked row by row. If workers stacked
-    it, the arrays returned for the CPU share their memory with the batch's rows. Unlike Chainer's,
-    it also pads lists of numbers.
+    An untouched batch from one of our iterators is not restacked row by row. The arrays for
+    the CPU may then share their memory with the batch's rows, where Chainer's returns a copy.
+    Unlike Chainer's, it also pads lists of numbers, and takes any mapping for a dict.
 
     Args:
         batch: A list of examples, or a batch from an iterator that has a ``converter``.
@@ -36,6 +37,21 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
     return send(concat_rows(batch, padding), device)
 
 
+def concat_for_chainer(batch: object, device: Any, padding: Example) -> Example:
+    """What Chainer's ``concat_examples`` asks first, once it is repaired. The result is new memory.
+
+    Returns ``NotImplemented`` for a batch that Chainer must stack row by row.
+    """
+    if isinstance(batch, ConvertedBatch):
+        sent = send(batch.arrays, device)
+        own = set(map(id, nests.leaves(batch.arrays)))
+        return nests.map_leaves(lambda x: copy_example(x) if id(x) in own else x, sent)
+    if not isinstance(batch, Batch):
+        return NotImplemented
+    columns = batch.take_columns(copy=True)
+    return NotImplemented if columns is None else send(concat_rows(columns, padding), device)
+
+
 def concat_rows(
     rows: Columns | list[Example], padding: Example, indices: Indices | None = None
 ) -> Example:
@@ -44,9 +60,11 @@ def concat_rows(
     if isinstance(rows, Columns):
         stacked = rows
     elif stacked is None and isinstance(rows, list) and rows:
+        if isinstance(rows[0], Mapping) and not isinstance(rows[0], dict):
+            rows = list(map(dict, rows))
         layout = Layout.of(rows[0])
         if fields := layout.columns(rows):
-            stacked = Columns(layout, [_stack(values) for values in fields])
+            stacked = Columns(layout, list(map(list, fields)))
     try:
         if stacked is None:
             return chainer.dataset.concat_examples(rows, None, padding)
@@ -74,16 +92,20 @@ def _stack(values: Sequence[Example]) -> Column:
 
 
 def join_columns(stacked: Columns, padding: Example) -> Example:
-    layout, columns = stacked.layout, stacked.columns.copy()
-    for i, column in enumerate(columns):
+    layout, arrays = stacked.layout, []
+    is_padded_by_field = layout.kind is not None and isinstance(padding, layout.kind)
+    for number, column in enumerate(stacked.columns):
+        if isinstance(column, list):
+            column = _stack(column)
         if isinstance(column, (list, Ragged)):
-            is_by_field = layout.kind and isinstance(padding, layout.kind)
-            fill = padding[layout.keys[i] if layout.keys else i] if is_by_field else padding
+            key = layout.keys[number] if layout.keys else number
+            fill = padding[key] if is_padded_by_field else padding
             if isinstance(column, Ragged) and fill is not None:
-                columns[i] = column.padded(fill)
+                column = column.padded(fill)
             else:
-                columns[i] = _concat_values(list(column), fill, layout)
-    return layout.join(columns)
+                column = _concat_values(list(column), fill, layout)
+        arrays.append(column)
+    return layout.join(arrays)
 
 
 def _concat_values(values: list[Example], padding: Example, layout: Layout) -> Example:

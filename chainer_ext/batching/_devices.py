@@ -7,7 +7,8 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.core import Array, Example, Indices, nests
+from chainer_ext.objects import nests
+from chainer_ext.protocols import Array, Example, Indices
 
 #: From this many rows on, one bounds check beforehand is quicker than `take`'s check of each row.
 _MANY = 4096
@@ -20,6 +21,12 @@ def is_plain(dtype: numpy.dtype[Any]) -> bool:
 
 def is_gpu_array(value: object) -> bool:
     return isinstance(value, chainer.backends.cuda.ndarray)
+
+
+def to_host(value: Example) -> Example:
+    """The NumPy array of a ``Variable`` or of a CuPy array. Anything else as it is."""
+    value = value.array if isinstance(value, chainer.Variable) else value
+    return value.get() if is_gpu_array(value) else value
 
 
 def get_device(spec: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Union
 
 import numpy
 
-from chainer_ext.core import Array, Example, Indices
+from chainer_ext.protocols import Array, Example, Indices
 
 _LONG = 1024  # Bytes of a row from which a copy of each is quicker than one gather of all.
 

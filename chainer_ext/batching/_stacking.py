@@ -4,26 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
 from chainer_ext.batching._batch import Columns
 from chainer_ext.batching._devices import is_plain
-from chainer_ext.core import Array, Example, Layout
+from chainer_ext.objects import IMMUTABLE, Layout, is_shareable
+from chainer_ext.protocols import Array, Example
 
 _ARRAYS = (numpy.ndarray, numpy.memmap)
-_NUMBERS = frozenset(numpy.dtype(code).type for code in "?bhilqBHILQefdgFDG")
-_IMMUTABLE = _NUMBERS | {bool, int, float, complex, str, bytes, type(None)}
-_NO_PAIR: tuple[Example, Example] = (None, None)
+
+
+class _Slot(NamedTuple):
+    """One field of the examples."""
+
+    key: Any
+    #: An array that the values are copied into, or a list of values that need no copy.
+    column: Any
+    kind: type
+    #: The shape and the dtype of arrays that are copied.
+    shape: tuple[int, ...] | None = None
+    dtype: numpy.dtype[Any] | None = None
+    is_read_only: bool = False
 
 
 class Stacker:
     """Takes up to `count` examples, and copies each at once, since a dataset may refill a buffer.
 
+    At the first example that is unlike the others it gives up stacking, and keeps them one by one.
+
     Args:
         empty: Allocates a column.
         keep: Copies an example that cannot be stacked, given with its row number.
+        shares_read_only: Whether read-only arrays are passed on as they are.
     """
 
     def __init__(
@@ -31,67 +45,90 @@ class Stacker:
         count: int,
         empty: Callable[[tuple[int, ...], numpy.dtype[Any]], Array],
         keep: Callable[[Example, int], Example],
+        shares_read_only: bool = False,
     ) -> None:
-        self._count, self._empty, self._keep = count, empty, keep
+        self._count = count
+        self._empty, self._keep = empty, keep
+        self._shares_read_only = shares_read_only
         self._filled = 0
-        #: For each field: its key, column, type, shape and dtype. Immutable values go in a list.
-        self._slots: list[tuple[Any, ...]] = []
+        self._slots: list[_Slot] = []
         self._kept: list[Example] = []
 
     def extend(self, examples: Iterator[Example]) -> None:
         for example in examples:
             if not (self._kept or self._slots):
                 self._allocate(example)
-            for unlike in self._fill(chain([example], examples)) if self._slots else [example]:
-                columns, self._slots = [slot[1][: self._filled] for slot in self._slots], []
-                for row in [*self._layout.rows(columns), unlike] if columns else [unlike]:
-                    self._kept.append(self._keep(row, len(self._kept)))
+            if not self._slots:
+                self._kept.append(self._keep(example, len(self._kept)))
+            elif unlike := self._fill(chain([example], examples)):
+                self._unstack(*unlike)
 
     def _allocate(self, first: Example) -> None:
-        self._kind, self._layout = type(first), Layout.of(first)
+        self._kind = type(first)
+        self._layout = Layout.of(first)
         fields = self._layout.split(first)
         if all(map(_is_stackable, fields)):
-            self._slots = [
-                (key, self._empty((self._count, *x.shape), x.dtype), type(x), x.shape, x.dtype)
-                if type(x) in _ARRAYS
-                else (key, [None] * self._count, type(x), None, None)
-                for key, x in zip(self._layout.keys or range(len(fields)), fields)
-            ]
+            keys = self._layout.keys or range(len(fields))
+            self._slots = [self._slot(key, value) for key, value in zip(keys, fields)]
+
+    def _slot(self, key: object, value: Example) -> _Slot:
+        kind = type(value)
+        if kind not in _ARRAYS:
+            return _Slot(key, [None] * self._count, kind)
+        if self._shares_read_only and is_shareable(value):
+            return _Slot(key, [None] * self._count, kind, is_read_only=True)
+        column = self._empty((self._count, *value.shape), value.dtype)
+        return _Slot(key, column, kind, value.shape, value.dtype)
+
+    def _unstack(self, unlike: Example) -> None:
+        rows = self._layout.rows([slot.column[: self._filled] for slot in self._slots])
+        self._slots = []
+        self._kept = [self._keep(row, number) for number, row in enumerate([*rows, unlike])]
 
     def _fill(self, examples: Iterator[Example]) -> list[Example]:
         """Stops at the first example that is unlike the others, and returns it in a list."""
-        slots, kind, keys = self._slots, self._kind, self._layout.keys
-        if kind is tuple and [slot[3] is None for slot in slots] == [False, True]:
-            examples = self._fill_labelled(examples)
-        is_bare, width = self._layout.kind is None, len(slots)
+        kind, keys = self._kind, self._layout.keys
+        slots: list[Any] = list(map(tuple, self._slots))  # A plain tuple is quicker to unpack.
+        if kind is tuple and [slot.kind in IMMUTABLE for slot in self._slots] == [False, True]:
+            examples = self._fill_labelled(examples) if self._slots[0].shape else examples
+        is_bare = self._layout.kind is None
         # This loop is the loader's cost for each example, hence no calls and no helper objects.
         for row, example in enumerate(examples, self._filled):
             fields = (example,) if is_bare else example
-            if type(example) is not kind or len(fields) != width or (keys and (*fields,) != keys):
+            if type(example) is not kind or len(fields) != len(slots):
                 return [example]
-            for key, column, type_, shape, dtype in slots:
-                x = fields[key]
-                if type(x) is not type_ or (
-                    shape and (x.shape != shape or (x.dtype is not dtype and not _same(x, dtype)))
-                ):
+            if keys and tuple(fields) != keys:
+                return [example]
+            for key, column, field_kind, shape, dtype, is_read_only in slots:
+                x: Any = fields[key]
+                if type(x) is not field_kind:
+                    return [example]
+                if shape and (x.shape != shape or (x.dtype is not dtype and not _has(x, dtype))):
+                    return [example]
+                if is_read_only and not is_shareable(x):
                     return [example]
                 column[row] = x
             self._filled = row + 1
         return []
 
     def _fill_labelled(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """The same loop for an array and a label, which gains 10% on light examples.
+        """The same loop for an array and a label, which gains 10% on the benchmark's augment row.
 
         Returns the examples that it has left.
         """
-        (_, arrays, kind, shape, dtype), (_, labels, label_kind, _, _) = self._slots
+        kind: Any
+        _, arrays, kind, shape, dtype, _ = self._slots[0]
+        _, labels, label_kind, *_ = self._slots[1]
         for row, example in enumerate(examples, self._filled):
-            x, label = example if type(example) is tuple and len(example) == 2 else _NO_PAIR
-            is_alike = type(x) is kind and x.dtype is dtype and x.shape == shape
-            if not is_alike or type(label) is not label_kind:
-                self._filled = row
-                return chain([example], examples)
-            arrays[row], labels[row] = x, label
+            if type(example) is tuple and len(example) == 2:
+                x, label = example
+                is_alike = type(x) is kind and x.dtype is dtype and x.shape == shape
+                if is_alike and type(label) is label_kind:
+                    arrays[row] = x
+                    labels[row] = label
+                    continue
+            self._filled = row
+            return chain([example], examples)
         self._filled = row + 1
         return examples
 
@@ -99,17 +136,18 @@ class Stacker:
         if not self._slots:
             return self._kept
         columns = []
-        for _, column, type_, _, _ in self._slots:
-            column = column if self._filled == self._count else column[: self._filled]
-            columns.append(numpy.array(column, type_) if type_ in _NUMBERS else column)
+        for slot in self._slots:
+            column = slot.column if self._filled == self._count else slot.column[: self._filled]
+            is_numpys_number = issubclass(slot.kind, numpy.generic)
+            columns.append(numpy.array(column, slot.kind) if is_numpys_number else column)
         return Columns(self._layout, columns)
 
 
 def _is_stackable(value: Example) -> bool:
     if type(value) in _ARRAYS:
         return bool(value.ndim) and is_plain(value.dtype)
-    return type(value) in _IMMUTABLE
+    return type(value) in IMMUTABLE
 
 
-def _same(array: Array, plain: numpy.dtype[Any]) -> bool:
-    return array.dtype == plain and is_plain(array.dtype)
+def _has(array: Array, plain: Any) -> bool:
+    return bool(array.dtype == plain) and is_plain(array.dtype)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy
 from numpy.typing import ArrayLike
 
+from chainer_ext import checks, randomness, scopes
 from chainer_ext.bootstrap._schemes import SCHEMES, Scheme, Sizes, WeightedReplacement
-from chainer_ext.bootstrap._split import Columns, Split, checked_rows
+from chainer_ext.bootstrap._split import Split, Table, checked_rows
 from chainer_ext.bootstrap._units import Groups, Units
-from chainer_ext.core import Example, Indices, Scope, call_user_code, checks, seeding
 from chainer_ext.epochs import BatchedDataset, EpochDataset
 from chainer_ext.ordering import Labels
+from chainer_ext.protocols import Example, Indices
+from chainer_ext.scopes import Scope, call_user_code
 
 
 class BootstrapDataset(EpochDataset):
@@ -45,7 +47,9 @@ class BootstrapDataset(EpochDataset):
     """
 
     _EPOCHS_KEPT = 1  # Each takes 8 bytes a row.
+    _has_batches = True
 
+    @checks.known_keywords
     def __init__(
         self,
         features: Any,
@@ -56,7 +60,7 @@ class BootstrapDataset(EpochDataset):
         validation_size: int | None = 0,
         seed: int | None = 12345,
         *,
-        scheme: str = "blocks",
+        scheme: Literal["blocks", "partition", "replacement", "moving"] = "blocks",
         device: Any = None,
         strata: ArrayLike | None = None,
         groups: ArrayLike | None = None,
@@ -77,25 +81,25 @@ class BootstrapDataset(EpochDataset):
         given = {"strata": strata, "groups": groups, "weights": weights}
         names = {name for name in given if given[name] is not None}
         _check_combination(checks.one_of("scheme", scheme, list(SCHEMES)), names)
-        self._columns = columns = Columns(features, labels, device)
-        per_row = {name: columns.beside(name, given[name]) for name in names}  # type: ignore[arg-type]
+        self._table = table = Table(features, labels, device)
+        per_row = {name: table.beside(name, given[name]) for name in names}  # type: ignore[arg-type]
 
         held = checks.whole("validation_size", 0 if validation_size is None else validation_size, 0)
         rows = None
         if validation_rows is not None:
             if held:
                 raise ValueError("give validation_size or validation_rows, not both")
-            rows = checked_rows("validation_rows", validation_rows, columns.length)
+            rows = checked_rows("validation_rows", validation_rows, table.length)
             held = len(rows)
         elif scheme == "moving":
-            rows = numpy.arange(max(columns.length - held, 0), columns.length)
+            rows = numpy.arange(max(table.length - held, 0), table.length)
         layers = Labels("strata", per_row["strata"]) if "strata" in names else None
         units = (
             Groups(Labels("groups", per_row["groups"]), layers)
             if "groups" in names
-            else Units(columns.length, layers)
+            else Units(table.length, layers)
         )
-        self._split = split = Split(units, min(held, columns.length), rows)
+        self._split = split = Split(units, min(held, table.length), rows)
         super().__init__(seed=seed)
 
         self._scheme: Scheme
@@ -107,7 +111,7 @@ class BootstrapDataset(EpochDataset):
         self._check_enough(held)
         if "weights" in names:
             self.indices(0)  # Refuses weights that leave nothing to draw.
-        self.validation = Validation(columns, split, sizes.item) if held else None
+        self.validation = Validation(table, split, sizes.item) if held else None
 
     def _check_enough(self, validation_size: int) -> None:
         split, (needed, reason) = self._split, self._scheme.needs()
@@ -115,6 +119,12 @@ class BootstrapDataset(EpochDataset):
             raise ValueError(
                 f"{split.units.length} rows less validation_size={validation_size} are too few "
                 f"to train on: {reason} needs {needed}"
+            )
+        if self._sizes.n_items > 1 and self._scheme.has_one_draw():
+            raise ValueError(
+                f"every item would hold the same rows, as virtual_batch_size={self._sizes.item} "
+                f"takes all the blocks of {split.n_training_rows} training rows. For resamples as "
+                'large as the data, pass scheme="replacement"'
             )
         if (mean := split.n_training_rows / split.held_out.left.sum()) > self._sizes.item:
             raise ValueError(
@@ -134,11 +144,18 @@ class BootstrapDataset(EpochDataset):
     def __len__(self) -> int:
         return self._sizes.n_items
 
+    def __repr__(self) -> str:
+        held = self._table.length - self._split.n_training_rows
+        return (
+            f"<{type(self).__name__}: {len(self):,} items of {self._sizes.item:,} rows, "
+            f"from {self._split.n_training_rows:,} rows beside {held:,} that are held out>"
+        )
+
     def get_example(self, index: int) -> Example:
-        return self._columns[self.indices(index)]
+        return self._table[self.indices(index)]
 
     def prepare_epoch(self, epoch: int) -> Any:
-        return self._scheme.prepare(seeding.bits("rows", self.seed, self._rank, epoch))
+        return self._scheme.prepare(randomness.bits("rows", self.seed, self._rank, epoch))
 
     def _prepare(self, epoch: int) -> Any:
         if type(self).prepare_epoch is BootstrapDataset.prepare_epoch:
@@ -154,12 +171,20 @@ class BootstrapDataset(EpochDataset):
         """The training rows that item `index` does not use, or that no item does, in order.
 
         Args:
-            epoch: By default the current one, which at an epoch's end is already the next.
+            epoch: By default the current one. It must be given just after an iterator has ended
+                an epoch, when it is unclear whether that epoch or the next is meant.
         """
+        if epoch is None and self._has_just_ended_epoch and scopes.current_epoch() is None:
+            now = self.elapsed_epochs
+            raise ValueError(
+                f"an iterator has just ended epoch {now - 1}, so it is unclear which items are "
+                f"meant: pass epoch={now - 1} for those that were served, or epoch={now} for the "
+                "next"
+            )
         if epoch is not None:
             elapsed = checks.whole("epoch", epoch, 0) - self._first_epoch
             return call_user_code(Scope("bag", (), elapsed, self._rank), self.out_of_bag, index)
-        unused = numpy.ones(self._columns.length, bool)
+        unused = numpy.ones(self._table.length, bool)
         unused[self._split.held_out.rows] = False
         for each in range(self._sizes.n_items) if index is None else [index]:
             unused[self.indices(each)] = False
@@ -178,8 +203,8 @@ def _check_combination(scheme: str, names: set[str]) -> None:
 class Validation(BatchedDataset):
     """The held-out rows of a `BootstrapDataset`, in ascending order."""
 
-    def __init__(self, columns: Columns, split: Split, batch_size: int) -> None:
-        self._columns, self._split = columns, split
+    def __init__(self, table: Table, split: Split, batch_size: int) -> None:
+        self._table, self._split = table, split
         super().__init__(self.sample_number, batch_size, seed=0)
 
     @property
@@ -192,7 +217,7 @@ class Validation(BatchedDataset):
             raise ValueError("sample_number is the number of held-out rows")
 
     def get_example(self, index: int) -> Example:
-        return self._columns[self.indices(index)]
+        return self._table[self.indices(index)]
 
     def indices(self, index: int) -> Indices:
         """The row numbers of an item."""

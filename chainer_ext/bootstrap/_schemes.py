@@ -13,7 +13,7 @@ from numpy.random import PCG64, Generator
 
 from chainer_ext.bootstrap._split import Split
 from chainer_ext.bootstrap._units import runs, shares
-from chainer_ext.core import Array, Indices
+from chainer_ext.protocols import Array, Indices
 
 
 class Sizes(NamedTuple):
@@ -29,6 +29,10 @@ class Scheme:
     def needs(self) -> tuple[int, str]:
         """The fewest training rows, and what needs them."""
         return self.sizes.item, f"virtual_batch_size={self.sizes.item}"
+
+    def has_one_draw(self) -> bool:
+        """Whether all the items of an epoch would hold the same rows."""
+        return False
 
     def prepare(self, bits: PCG64) -> Any:
         """The state of an epoch."""
@@ -46,12 +50,18 @@ class Scheme:
 
 
 class Blocks(Scheme):
+    def has_one_draw(self) -> bool:
+        return self.split.n_training_rows < self.sizes.item + self.sizes.block
+
     def draw(self, state: Indices, index: int, rng: Generator) -> Indices:
         return _choose_blocks(state, self.sizes.item, self.sizes.block, rng)
 
 
 class SharedBlocks(Scheme):
     """A block holds each stratum's share of its rows."""
+
+    def has_one_draw(self) -> bool:
+        return self.split.n_training_rows == self.sizes.item
 
     def draw(self, state: Indices, index: int, rng: Generator) -> Indices:
         parts, n_blocks = [], self.sizes.item // self.sizes.block
@@ -87,7 +97,8 @@ class SharedPartition(Partition):
     def draw(self, state: tuple[Indices, int], index: int, rng: Generator) -> Indices:  # type: ignore[override]
         (units, offset), rows = state, self.split.n_training_rows
         total = self.sizes.n_items * self.sizes.item
-        turns = numpy.arange(index, -((offset - len(units) * total) // rows), self.sizes.n_items)
+        end = -((offset - len(units) * total) // rows)
+        turns = numpy.arange(index, end, self.sizes.n_items, dtype=numpy.intp)
         return units.take((turns * rows + offset) // total)
 
 
@@ -137,6 +148,9 @@ class WeightedReplacement(Replacement):
 
 
 class MovingBlocks(Scheme):
+    def has_one_draw(self) -> bool:
+        return self.split.n_training_rows == self.sizes.block
+
     def needs(self) -> tuple[int, str]:
         block = self.sizes.block
         if self.split.n_training_rows >= block and not len(self.prepare(PCG64(0))[1]):

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import ArrayLike
 
+from chainer_ext import messages, randomness
 from chainer_ext.batching import get_device, is_gpu_array, send
 from chainer_ext.bootstrap._units import Units
-from chainer_ext.core import Example, Indices, checks, nests, seeding
+from chainer_ext.objects import nests
+from chainer_ext.protocols import Example, Indices
 from chainer_ext.sources import LazyColumn, as_column, as_lazy, is_lazy_array, is_table, take_rows
 
 
-class Columns:
+class Table:
     """Features, and labels if there are any. Each is a column or a nest of columns."""
 
     def __init__(self, features: Any, labels: Any, device: Any) -> None:
@@ -22,7 +25,7 @@ class Columns:
             data = data, _as_columns("labels", labels)
         lengths = nests.map_leaves(len, data)
         if len(set(nests.leaves(lengths))) != 1:
-            shown = map(checks.brief, (lengths, None) if labels is None else lengths)
+            shown = map(messages.brief, (lengths, None) if labels is None else lengths)
             raise ValueError(
                 "all columns must have the same number of rows, but features have {} and labels "
                 "have {}. A list of arrays counts as a list of columns".format(*shown)
@@ -38,7 +41,8 @@ class Columns:
 
     def beside(self, name: str, values: ArrayLike) -> Any:
         """Checks that there is a value for each row."""
-        column = as_column(name, values)
+        column = as_lazy(name, values) if is_lazy_array(values) and not is_table(values) else values
+        column = as_column(name, column)
         column = column[:] if isinstance(column, LazyColumn) else column
         array = numpy.asarray(column.get() if is_gpu_array(column) else column)
         if array.shape != (self.length,):
@@ -69,7 +73,7 @@ class Split:
             if self._given is not None:
                 chosen = units.holding(self._given)
             elif self._size:
-                chosen = units.hold_out(self._size, seeding.bits("validation", self.seed))
+                chosen = units.hold_out(self._size, randomness.bits("validation", self.seed))
             left = units.tally() - units.tally(chosen)
             self._found = {self.seed: HeldOut(chosen, numpy.sort(units.rows(chosen)), left)}
         return self._found[self.seed]
@@ -85,7 +89,7 @@ def checked_rows(name: str, rows: ArrayLike, length: int) -> Indices:
     if array.dtype == bool and array.shape == (length,):
         return numpy.flatnonzero(array)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise ValueError(f"{name} must be row numbers or a mask, not {checks.brief(rows)}")
+        raise ValueError(f"{name} must be row numbers or a mask, not {messages.brief(rows)}")
     for row in array[(array < -length) | (array >= length)][:1]:
         raise ValueError(f"{name} has row {row}, but there are {length} rows")
     found = numpy.unique(array.astype(numpy.intp) % length)
@@ -100,20 +104,22 @@ def _as_columns(name: str, value: Any) -> Any:
         return as_column(name, value)
     if is_lazy_array(value):
         return as_lazy(name, value)
-    if isinstance(value, (dict, list, tuple)) and not value:
+    if isinstance(value, (Mapping, list, tuple)) and not value:
         raise ValueError(f"{name} must not be empty, but is {value!r}")
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: _as_columns(f"{name}[{key!r}]", item) for key, item in value.items()}
     if isinstance(value, (list, tuple)) and _holds_columns(value[0]):
         items = [_as_columns(f"{name}[{i}]", item) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
+    value = as_column(name, value)
     try:
         array = value if is_gpu_array(value) else numpy.asanyarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is no array: {error}") from None
     if array.ndim == 0:
         raise TypeError(
-            f"{name} must be an array, or a list, tuple or dict of some, not {checks.brief(value)}"
+            f"{name} must be an array, or a list, tuple or dict of some, not "
+            f"{messages.brief(value)}"
         )
     return array
 

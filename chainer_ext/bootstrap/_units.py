@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy
 
-from chainer_ext.core import Indices, checks
+from chainer_ext import messages
 from chainer_ext.ordering import Labels
+from chainer_ext.protocols import Indices
 
 _CHUNK = 8192  # Rows whose temporaries stay in the processor's cache.
 _ONE = numpy.uint64(1)
@@ -37,7 +38,7 @@ class Units:
     def tally(self, units: Indices | None = None) -> Indices:
         """How many of these units, or of all, each stratum has."""
         if self.strata is None:
-            return numpy.array([self.count if units is None else len(units)])
+            return numpy.array([self.count if units is None else len(units)], numpy.intp)
         strata = self.strata if units is None else self.strata[units]
         parts = numpy.array_split(strata, len(strata) // 2**20 + 1)
         return numpy.stack([numpy.bincount(part, minlength=self.n_strata) for part in parts]).sum(0)  # type: ignore[no-any-return]
@@ -80,9 +81,12 @@ class Groups(Units):
         members = numpy.empty(self.length, numpy.int64)
         of_rows, self.strata = self.strata, None
         for chunk, numbers in groups.chunks():
+            # The group's number in the high bits and the row in the low, so one sort orders both.
             members[chunk] = numbers << width | numpy.arange(*chunk.indices(self.length))
         members.sort()
-        self._bounds = members.searchsorted(numpy.arange(self.count + 1) << width)
+        self._bounds = members.searchsorted(
+            numpy.arange(self.count + 1, dtype=numpy.int64) << width
+        )
         members &= (1 << width) - 1
         self._members = members
         if of_rows is not None:
@@ -93,7 +97,7 @@ class Groups(Units):
 
     def _refuse(self, groups: Indices, problem: str) -> None:
         for name in self._names[groups[:1]].tolist():
-            raise ValueError(f"groups are drawn whole, but group {checks.brief(name)} {problem}")
+            raise ValueError(f"groups are drawn whole, but group {messages.brief(name)} {problem}")
 
     def rows(self, units: Indices) -> Indices:
         return self._members[runs(self._bounds[units], self.sizes(units))]

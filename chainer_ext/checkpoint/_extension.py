@@ -1,244 +1,223 @@
-"""Makes a whole run resumable.
+"""Makes a Trainer's run resumable.
 
 A trainer has no hook that follows all extensions, whatever their priority, but it then asks its
-stop trigger. So `Checkpoint` stands in for that, and saves from there. It stands in for the
-updater's ``update`` too, to check a resumed run.
+stop trigger. So `Checkpoint` stands in for that, and asks its own triggers and saves from there. It
+stands in for the updater's ``update`` too, to check a resumed run.
 """
 
 from __future__ import annotations
 
-import functools
+import copy
 import math
-import signal
-import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import chainer
 
-from chainer_ext.checkpoint import _generators, _models
-from chainer_ext.checkpoint._folder import CheckpointFolder
-from chainer_ext.checkpoint._format import CheckpointData, CheckpointName
-from chainer_ext.checkpoint._parts import StateCopy, as_serializable
-from chainer_ext.checkpoint._run_state import RunState
-from chainer_ext.checkpoint._self_check import SelfCheck
-from chainer_ext.checkpoint._settings import optimizers_of
-from chainer_ext.checkpoint._signal_catcher import SignalCatcher
-from chainer_ext.core import Communicator, checks
-from chainer_ext.iterators import ToggleableShuffling, differ, fingerprint
-from chainer_ext.training import Trainer, Trigger, checked_trigger, gather, iterators_of, unwrap
+from chainer_ext import checks
+from chainer_ext.checkpoint._arguments import Extra, Triggers, When, numbers_of
+from chainer_ext.checkpoint._trainers_inventory import inventory_of
+from chainer_ext.protocols import Communicator
+from chainer_ext.state import Inventory, Keeper, Permissions, Reasons
+from chainer_ext.systems import system
+from chainer_ext.training import Trainer, timed
 
 
 class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
     """Saves the whole run under ``trainer.out``, and resumes it when the script is run again.
 
     An unchanged script ends bit for bit on the CPU. If the resumed run departs from what the
-    interrupted one did, a warning says so.
+    interrupted one did, a warning says so. A folder that holds a finished run, or one with other
+    settings or other training data, is refused with a ``ValueError``.
 
     Args:
         trigger: When to save. It also saves when the stop trigger ends the run.
-        keep: How many checkpoints to keep.
+        keep: How many checkpoints to keep, beside the best and the milestones.
         signals: On one of these it saves at the end of the iteration, and then lets the signal act.
+            By default SIGTERM, and on Windows also SIGBREAK.
         communicator: ChainerMN's. All ranks then save, stop and resume at the same iteration.
-        extra: More state to save, by name: objects with ``serialize``, arrays (which are loaded in
-            place), and NumPy's generators.
+        extra: More state to save, by name: dicts and lists of numbers, strings and arrays; arrays;
+            random generators; and objects with ``serialize``. Each is loaded in place.
+        best: A trigger, such as ``MinValueTrigger("validation/main/loss")``. It saves, and its last
+            save is never deleted.
+        milestones: A trigger. It saves, and none of its saves is ever deleted.
+        resume: If false, it starts afresh. The old run's checkpoints go at the first save.
+        allow_edits: Goes on, with a warning, although the settings or the training data differ.
+        skip_finished: Loads a finished run and stops at once, in place of refusing it.
     """
 
     priority = math.inf  # So that other extensions are initialized in the resumed run.
 
+    @checks.known_keywords
     def __init__(
         self,
-        trigger: Trigger | tuple[float, str] = (1, "epoch"),
+        trigger: When = (1, "epoch"),
         *,
         keep: int = 3,
-        signals: Iterable[int] = (signal.SIGTERM,),
+        signals: Iterable[int] = system.ENDING_SIGNALS,
         communicator: Communicator | None = None,
         extra: Mapping[str, object] | None = None,
+        best: When | None = None,
+        milestones: When | None = None,
+        resume: bool = True,
+        allow_edits: bool = False,
+        skip_finished: bool = False,
     ) -> None:
-        self.trigger = checked_trigger("trigger", trigger)
-        self._keep = checks.whole("keep", keep)
-        self._catcher = SignalCatcher(signals)
-        self._communicator = communicator
-        self._extra = {} if extra is None else extra
-        if not isinstance(self._extra, Mapping):
-            raise TypeError(f"extra must be a dict of named things, not {checks.brief(extra)}")
-        for name, value in self._extra.items():
-            as_serializable(str(name), value)
-        self._is_due = self._has_begun = False
-        self._check: SelfCheck | None = None
+        self._triggers = Triggers.of(trigger, best, milestones)
+        self.trigger = self._triggers.periodic
+        self._extra = Extra(extra)
+        permissions = Permissions(resume, allow_edits, skip_finished)
+        keep = checks.whole("keep", keep)
+        self._keeper = Keeper(self._inventory, keep, signals, communicator, permissions)
+        self._trainer: Any = None
+        self._has_begun = False
+        #: How to take each stand-in away again.
+        self._undo: list[Callable[[], None]] = []
+
+    def _inventory(self) -> Inventory:
+        return inventory_of(self._trainer, self, self._triggers, self._extra)
 
     def initialize(self, trainer: Trainer) -> None:
-        if sum(isinstance(e.extension, Checkpoint) for e in trainer._extensions.values()) > 1:
+        entries = [x for x in trainer._extensions.values() if isinstance(x.extension, Checkpoint)]
+        if len(entries) > 1:
             raise ValueError("a trainer takes one Checkpoint: join triggers with AnyTrigger")
-        self._step_aside(trainer)  # An earlier start may have failed.
-        ranks, main = self._communicator, unwrap(iterators_of(trainer).get("main"))
-        optimizers = trainer.updater.get_all_optimizers().values()
-        is_multi_node = any(hasattr(optimizer, "actual_optimizer") for optimizer in optimizers)
-        self._has_unknown_ranks = is_multi_node and not ranks
-        if self._has_unknown_ranks:
-            checks.warn("under ChainerMN, every rank needs a Checkpoint with communicator=")
-        shard = getattr(main, "shard", None)
-        rank, n_ranks = (ranks.rank, ranks.size) if ranks else shard or (0, 1)
-        self._folder = folder = CheckpointFolder(Path(trainer.out), rank, n_ranks, ranks)
-        self._state = RunState(trainer, self._extra, self)
-        try:
-            folder.lock()
-            self._resumed = folder.newest()
-        finally:
-            folder.unlock()  # `_begin` locks again. Until then, another initializer may fail.
-        saved = self._resumed[1].header.get("fingerprint") if self._resumed else None
-        self._fingerprint = None
-        if isinstance(main, ToggleableShuffling):
-            self._fingerprint = fingerprint(main, saved["seeds"] if saved else ())
-        self._is_other_data = bool(saved and self._fingerprint and differ(saved, self._fingerprint))
-        self._is_sharded, self._has_begun = shard is not None, False
-        if self._resumed is not None:
-            self._preview(trainer, *self._resumed)
-        self._stop_trigger, trainer.stop_trigger = trainer.stop_trigger, _StandIn(self)
+        self._step_aside()  # An earlier start may have failed.
+        if trainer is not self._trainer:
+            self._keeper.forget_run()
+        self._trainer, self._has_begun = trainer, False
+        self._stop_trigger = trainer.stop_trigger
         self._plain_update = trainer.updater.update
-        self._own_update = vars(trainer.updater).get("update")
-        self._stand_in = vars(trainer.updater)["update"] = functools.partial(self._update, trainer)
+        # `Trainer.extend` may have been given a trigger, which then counts.
+        self._triggers = self._triggers._replace(periodic=entries[0].trigger)
+        self._keeper.open(Path(trainer.out), self._is_past_limit)
+        self._keeper.preview()
 
-    def _preview(self, trainer: Trainer, name: CheckpointName, data: CheckpointData) -> None:
-        path, n_ranks = self._folder.path / str(name), self._folder.n_ranks
-        if name.n_ranks != n_ranks and not (self._is_sharded and data.header["sharded"]):
-            raise ValueError(
-                f"{path} is of a run on {name.n_ranks} ranks, not {n_ranks}: only a run "
-                "whose iterator has shard= resumes on another number"
-            )
-        optimizers = trainer.updater.get_all_optimizers().values()
-        if any(hasattr(optimizer, "communicated_target") for optimizer in optimizers):
-            raise ValueError(
-                "ChainerMN's optimizer with double_buffering=True cannot be resumed, since a "
-                "gradient is always under way: switch that off to go on"
-            )
-        self._state.preview(data, path)
-        print(f"Resuming from {path}", file=sys.stderr)
+        self._stand_in(entries[0], "trigger", _StandIn(entries[0].trigger, self._has_not_begun))
+        self._stand_in(trainer, "stop_trigger", _StandIn(trainer.stop_trigger, self._should_stop))
+        self._stand_in(trainer.updater, "update", self._update)
 
-    def _step_aside(self, trainer: Trainer) -> None:
-        """Removes the stand-ins. ``Trainer.run`` has taken hold of them, and goes on using them."""
-        if isinstance(trainer.stop_trigger, _StandIn):
-            trainer.stop_trigger = self._stop_trigger
-        attributes = vars(trainer.updater)
-        if attributes.get("update", self) is getattr(self, "_stand_in", None):
-            del attributes["update"], self._stand_in
-            attributes.update({"update": self._own_update} if self._own_update else {})
+    def _stand_in(self, owner: object, name: str, stand_in: object) -> None:
+        attributes = vars(owner)
+        own = {name: attributes[name]} if name in attributes else {}
+
+        def undo() -> None:
+            if attributes.get(name) is stand_in:
+                del attributes[name]
+                attributes.update(own)
+
+        attributes[name] = stand_in
+        self._undo.append(undo)
+
+    def _step_aside(self, staying: int = 0) -> None:
+        while len(self._undo) > staying:
+            self._undo.pop()()
+
+    def _has_not_begun(self, trainer: Trainer) -> bool:
+        return not self._has_begun
 
     def __call__(self, trainer: Trainer) -> None:
         if not self._has_begun and trainer.updater.iteration:
             raise RuntimeError("Checkpoint needs Trainer.run to ask the stop trigger that it set")
-        self._is_due = True
 
     def finalize(self) -> None:
-        if self._has_begun:
-            self._folder.unlock()
-        self._catcher.end()
+        self._step_aside()
+        self._keeper.close()
 
-    def _begin(self, trainer: Trainer) -> dict[str, Any] | None:
-        """Runs once all extensions are initialized. Returns the header that is resumed from."""
-        self._has_begun, self._saved_at, self._check = True, 0, None
-        self._step_aside(trainer)
-        self._folder.lock()
-        (name, data), self._resumed = self._resumed or (None, None), None
-        self._state.begin(data)
-        if name and data:
-            if name.rank == self._folder.rank:  # Or all ranks would draw the same masks.
-                _generators.restore(data)
-            is_finite = not _models.has_nan(trainer)
-            self._folder.last_finite = (
-                name.iteration if is_finite else data.header.get("last_finite")
-            )
-            self._go_on_from(trainer, name.iteration)
-        parts = [part for part in self._state.parts() if part.identity.role == "stop_trigger"]
-        self._stop_state, self._optimizers = StateCopy(parts), optimizers_of(trainer)
-        self._steps: dict[str, int] = {}
-        self._catcher.begin()
-        return data and data.header
+    def _update(self) -> None:
+        keeper = self._keeper
+        keeper.before_update(self._trainer.updater.iteration + 1)
+        try:
+            self._plain_update()
+        except BaseException:
+            keeper.cancel_update()
+            raise
+        keeper.after_update()
 
-    def _go_on_from(self, trainer: Trainer, iteration: int) -> None:
-        """Starts the self-check. A save and a resume from it must both do exactly this."""
-        self._saved_at, self._optimizers, folder = iteration, optimizers_of(trainer), self._folder
-        self._check = SelfCheck(folder.path / folder.name(iteration).notes, iteration)
-        _generators.reseed_cupy(self._state.links(), iteration, folder.rank)
-
-    def _update(self, trainer: Trainer) -> None:
-        optimizers = self._optimizers
-        self._steps = {name: optimizer.t for name, optimizer in optimizers.items()}
-        if self._check is None:
-            return self._plain_update()
-        self._check.watch(self._plain_update, trainer.updater.iteration + 1, optimizers)
+    def _is_past_limit(self, iteration: int, epoch_detail: float) -> bool:
+        with suppress(AttributeError, TypeError):  # It has no length.
+            length, unit = self._stop_trigger.get_training_length()  # type: ignore[attr-defined]
+            return bool((iteration if unit == "iteration" else epoch_detail) >= length)
+        return False
 
     def _should_stop(self, trainer: Trainer) -> bool:
-        resumed = None if self._has_begun else self._begin(trainer)
+        if not self._has_begun:
+            return self._begin(trainer)
+        keeper = self._keeper
         # The stop trigger is saved as it was before it answered, and is asked again on a resume.
-        # So a finished run stops at once, unless the script has raised its limit.
-        self._stop_state.take()
-        is_over = bool(self._stop_trigger(trainer))
-        is_over |= bool(resumed) and _is_past_limit(trainer, self._stop_trigger)
-        mine = is_over, self._is_due, self._catcher.caught
-        if not (any(mine) or resumed or self._communicator):
-            return False
-        stops, is_due, caught = map(max, zip(*gather(self._communicator, mine)))
-        if resumed and any(gather(self._communicator, self._is_other_data)):
-            message = f"the checkpoints in {trainer.out} are of a run on other training data"
-            if stops and resumed.get("final"):
-                raise ValueError(f"{message}, which is finished: give this trainer another `out`")
-            checks.warn(f"{message}, and this run goes on from them")
-        self._is_due = False
-        saves = (stops or is_due or caught) and trainer.updater.iteration > self._saved_at
-        if saves:
-            self._save(trainer, bool(stops))
-        if caught:
-            ends_all = all(gather(self._communicator, self._catcher.is_fatal(caught)))
-            takes_note = bool(saves) and not stops and ends_all and not self._has_unknown_ranks
-            self._catcher.deliver(caught, lambda: self._wind_up(trainer, takes_note))
-        return bool(stops)
+        # So a finished run is known as such, unless the script has raised its limit.
+        keeper.stop_state.take()
+        reasons = self._triggers.ask(trainer)
+        if self._stop_trigger(trainer):
+            reasons = reasons._replace(is_final=True)
+        reasons = keeper.agree(reasons)
+        if any(reasons):
+            self._act(trainer, reasons)
+        return reasons.is_final
 
-    def _save(self, trainer: Trainer, is_final: bool) -> None:
-        # An optimizer that has made no update in this iteration is summing gradients.
-        summing = {k for k, x in optimizers_of(trainer).items() if self._steps.get(k) == x.t}
-        data = self._state.capture(self._stop_state.values, summing)
-        iteration = trainer.updater.iteration
-        data.header.update(sharded=self._is_sharded, fingerprint=self._fingerprint, final=is_final)
-        self._folder.save(iteration, data, _models.has_nan(trainer), self._keep)
-        self._go_on_from(trainer, iteration)
+    def _begin(self, trainer: Trainer) -> bool:
+        """Runs once all extensions are initialized. Returns whether to stop at once."""
+        keeper, updater = self._keeper, trainer.updater
+        self._has_begun = True
+        self._step_aside(staying=1)  # `run` has taken hold of the last two, and goes on with them.
+        keeper.begin()
+        if keeper.header:
+            saved = keeper.header["observation"].items()
+            trainer.observation = {key: tuple(x) if len(x) > 1 else x[0] for key, x in saved}
+        keeper.stop_state.take()
+        stops = bool(self._stop_trigger(trainer))
+        progress = updater.iteration, getattr(updater, "epoch_detail", 0)
+        is_past_limit = bool(keeper.header) and self._is_past_limit(*progress)
+        # A stop trigger may also go by the clock or by a file, which makes no finished run.
+        is_finished = is_past_limit or (stops and keeper.header.get("final", bool(keeper.header)))
+        reasons = keeper.agree(Reasons(is_due=is_finished, is_final=stops or is_past_limit))
+        if reasons.is_due:
+            keeper.skip_finished()
+        if reasons.signal or reasons.is_final:
+            self._act(trainer, reasons)
+        return reasons.is_final
 
-    def _wind_up(self, trainer: Trainer, takes_note: bool) -> None:
+    def _act(self, trainer: Trainer, reasons: Reasons) -> None:
+        keeper, saved = self._keeper, None
+        if keeper.has_news(trainer.updater.iteration):
+            with timed(trainer, "saves"):
+                saved = keeper.save(reasons, numbers_of(trainer.observation))
+        if reasons.signal:
+            if not keeper.ends_all_ranks(reasons.signal) or reasons.is_final:
+                saved = None
+            keeper.catcher.deliver(reasons.signal, lambda: self._wind_up(trainer, saved))
+
+    def _wind_up(self, trainer: Trainer, saved: Any) -> None:
         """Ends the run before a signal ends the process."""
+        saved = copy.deepcopy(saved)  # Its arrays are the run's own, which a finalizer may change.
         for entry in trainer._extensions.values():
             if entry.extension is not self and getattr(entry.extension, "finalize", None):
                 entry.extension.finalize()
-        if takes_note:  # Without one more update, the resumed run would have nothing to compare.
+        if saved:  # Without one more update, the resumed run would have nothing to compare.
             with warnings.catch_warnings(), suppress(Exception), trainer.reporter.scope({}):
                 warnings.simplefilter("ignore")
-                self._update(trainer)
-                gather(self._communicator, None)  # A rank that ends has the others killed.
+                self._keeper.go_back_to(saved)  # A finalizer may have put the best weights back.
+                self._update()
+                self._keeper.wait_for_all_ranks()
         trainer.updater.finalize()
-        self._folder.unlock()
+        self._keeper.unlock()
 
 
 class _StandIn:
-    """The trainer's stop trigger for the moment at which ``run`` takes hold of it."""
+    """Answers in the place of a trigger, and is that trigger in all else."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        vars(self)["_checkpoint"] = checkpoint
+    def __init__(self, trigger: object, answer: Callable[[Trainer], bool]) -> None:
+        vars(self).update(_trigger=trigger, _answer=answer)
 
     def __call__(self, trainer: Trainer) -> bool:
-        return self._checkpoint._should_stop(trainer)  # type: ignore[no-any-return]
+        return self._answer(trainer)  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._checkpoint._stop_trigger, name)
+        if name == "_trigger":  # A copy is being made.
+            raise AttributeError(name)
+        return getattr(self._trigger, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._checkpoint._stop_trigger, name, value)
-
-
-def _is_past_limit(trainer: Trainer, stop_trigger: Any) -> bool:
-    with suppress(AttributeError, TypeError):  # It has no length.
-        length, unit = stop_trigger.get_training_length()
-        updater = trainer.updater
-        return bool((updater.iteration if unit == "iteration" else updater.epoch_detail) >= length)
-    return False
+        setattr(self._trigger, name, value)

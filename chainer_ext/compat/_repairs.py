@@ -181,6 +181,15 @@ _repair(
     "tuple(training_length)",
 )
 
+# The default converter first asks whether a batch is one of ours, which needs no restacking.
+_repair(
+    "chainer.dataset.convert",
+    "\n\n    first_elem = batch[0]\n",
+    "\n    if (ours := _shims.concat_ours(batch, device, padding)) is not NotImplemented:"
+    " return ours"
+    "\n    first_elem = batch[0]\n",
+)
+
 # Up to Chainer 6 an updater's device could be assigned, which ESPnet's does.
 _repair(
     "chainer.training.updaters.standard_updater",

@@ -85,6 +85,12 @@ def set_device(updater: Any, device: object) -> None:
     updater._input_device = None if device is None else sys.modules["chainer"].get_device(device)
 
 
+def concat_ours(batch: object, device: object, padding: object) -> object:
+    """A batch can be one of ours only once that module has been imported."""
+    concat = getattr(sys.modules.get("chainer_ext.batching"), "concat_for_chainer", None)
+    return NotImplemented if concat is None else concat(batch, device, padding)
+
+
 def import_nccl() -> object:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"\s*nccl library could not be loaded")

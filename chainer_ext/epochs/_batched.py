@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from chainer_ext.core import Serializer, checks, whole_number
+from chainer_ext import checks
 from chainer_ext.epochs._dataset import EpochDataset
+from chainer_ext.protocols import Serializer
+from chainer_ext.serializing import whole_number
 
 
 class BatchedDataset(EpochDataset):
@@ -15,6 +17,9 @@ class BatchedDataset(EpochDataset):
         sample_number: How many rows there are.
         batch_size: The rows in an item. The last item may have fewer.
     """
+
+    _has_batches = True
+    _batch_size = 0
 
     def __init__(
         self, sample_number: int, batch_size: int, elapsed_epochs: int = 0, seed: int | None = None
@@ -37,10 +42,18 @@ class BatchedDataset(EpochDataset):
     @property
     def steps_per_epoch(self) -> int:
         """The number of items."""
+        if not self._batch_size:
+            raise TypeError(
+                f"{type(self).__name__} must call super().__init__(sample_number, batch_size)"
+            )
         return -(-self.sample_number // self._batch_size)
 
     def __len__(self) -> int:
         return self.steps_per_epoch
+
+    def __repr__(self) -> str:
+        rows = getattr(self, "sample_number", 0)
+        return f"<{type(self).__name__}: {rows:,} rows in items of {self._batch_size:,}>"
 
     def rows(self, index: int) -> slice:
         """The rows of an item, as a slice to index arrays with."""

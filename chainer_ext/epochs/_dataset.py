@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from contextlib import suppress
@@ -10,21 +11,18 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.core import (
-    Scope,
-    Serializer,
-    background,
-    call_user_code,
-    checks,
-    gate,
-    new_lock,
-    seeding,
-    whole_number,
-)
+from chainer_ext import checks, messages, objects, randomness, scopes
+from chainer_ext.protocols import Serializer
+from chainer_ext.randomness import HeldGenerators
+from chainer_ext.scopes import Scope, background, call_user_code
+from chainer_ext.serializing import whole_number
+from chainer_ext.systems import new_lock
 
 #: One for each ``prepare_epoch`` that is running, so that it runs once and blocks nothing else.
 _preparing: weakref.WeakValueDictionary[object, threading.RLock] = weakref.WeakValueDictionary()
 _preparing_lock = new_lock()
+#: The attributes that change as epochs pass, which is no edit to the dataset.
+BOOKKEEPING = ("_own_epoch", "_prepared", "_revision", "_has_just_ended_epoch")
 
 
 class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
@@ -41,28 +39,47 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     #: Set by a sharded iterator, under which all ranks draw as rank 0 does.
     _is_sharded = False
+    _prepared: dict[tuple[int, int, int], Any]
+    #: Grows with each change that a worker's copy of this dataset would miss.
+    _revision: int
+    #: Whether the batch that was last served has ended an epoch.
+    _has_just_ended_epoch: bool
+    #: Whether its items are whole batches.
+    _has_batches = False
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+        """Sets up the count here, since a subclass of ``DatasetMixin`` need not call its base."""
+        self = super().__new__(cls)
+        self._first_epoch = self._own_epoch = 0
+        self._prepared = {}
+        self._revision = 0
+        self._has_just_ended_epoch = False
+        return self
 
     def __init__(self, elapsed_epochs: int = 0, seed: int | None = None) -> None:
         self._first_epoch = self._own_epoch = checks.whole("elapsed_epochs", elapsed_epochs, 0)
-        self.seed = seeding.resolve(seed)
-        self._prepared: dict[tuple[int, int, int], Any] = {}
-        #: Grows with each change that a worker's copy of this dataset would miss.
-        self._revision = 0
+        self.seed = randomness.resolve_seed(seed)
+
+    @functools.cached_property
+    def seed(self) -> int:
+        """If the constructor has not run, it is drawn from ``numpy.random`` at its first use."""
+        return randomness.resolve_seed(None)
 
     @property
     def elapsed_epochs(self) -> int:
         """While one of our iterators loads an example, its epoch; else the dataset's own count."""
-        epochs = gate.current_epoch()
+        epochs = scopes.current_epoch()
         return self._own_epoch if epochs is None else self._first_epoch + epochs
 
     @elapsed_epochs.setter
     def elapsed_epochs(self, value: int) -> None:
         self._own_epoch = checks.whole("elapsed_epochs", value, 0)
+        self._has_just_ended_epoch = False
 
     def rng(self, index: int) -> numpy.random.Generator:
         """A new generator fixed by the seed, the epoch, `index` and the MPI rank."""
         index = checks.position(index, len(self)) if index < 0 else index
-        bits = seeding.bits("example", self.seed, self._rank, self.elapsed_epochs, index)
+        bits = randomness.bits("example", self.seed, self._rank, self.elapsed_epochs, index)
         return numpy.random.Generator(bits)
 
     def prepare_epoch(self, epoch: int) -> Any:
@@ -90,7 +107,10 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             return state
 
     def _prepare(self, epoch: int) -> Any:
-        return call_user_code(_scope("prepare", (self.seed, epoch)), self.prepare_epoch, epoch)
+        scope = _scope("prepare", (self.seed, epoch))
+        found = objects.find(self, randomness.is_generator, objects.is_part_of_dataset)
+        scope.held = HeldGenerators(found)
+        return call_user_code(scope, self.prepare_epoch, epoch)
 
     def on_epoch_end(self) -> None:
         """Counts an epoch. Our iterators call it in the trainer's process.
@@ -99,6 +119,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         nothing across an epoch's end; `prepare_epoch` has neither cost.
         """
         self._own_epoch += 1
+        self._has_just_ended_epoch = False
         self._revision += self._changes_each_epoch
 
     def reset(self) -> None:
@@ -106,6 +127,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         self._first_epoch = self._own_epoch = 0
         self._prepared = {}
         self._revision += 1
+        self._has_just_ended_epoch = False
 
     def serialize(self, serializer: Serializer) -> None:
         self._own_epoch = whole_number(serializer, "elapsed_epochs", self._own_epoch)
@@ -114,7 +136,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     def __getitem__(self, index: Any) -> Any:
         if self.elapsed_epochs > self._own_epoch and self._changes_each_epoch:
-            checks.warn(
+            messages.warn(
                 f"{type(self).__name__}.on_epoch_end() has not run for this epoch. If the "
                 "dataset is inside a wrapper, keep it in an attribute of that, or use "
                 "prepare_epoch(). In an evaluation, name the iterator in an EpochCounter"
@@ -126,7 +148,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     @property
     def _rank(self) -> int:
-        return 0 if self._is_sharded else gate.current_rank()
+        return 0 if self._is_sharded else scopes.current_rank()
 
     @property
     def _changes_each_epoch(self) -> bool:
@@ -144,4 +166,4 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
 
 def _scope(purpose: str, key: tuple[int, int]) -> Scope:
-    return Scope(purpose, key, gate.current_epoch(), gate.current_rank())
+    return Scope(purpose, key, scopes.current_epoch(), scopes.current_rank())

@@ -3,27 +3,45 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 
-from chainer_ext.core import Scope, Serializer, call_user_code, checks, is_loading, objects
+from chainer_ext import messages, objects
 from chainer_ext.epochs._dataset import EpochDataset
+from chainer_ext.protocols import Dataset, Serializer
+from chainer_ext.scopes import Scope, call_user_code, in_epoch
+from chainer_ext.serializing import is_loading, optional
 
 
 def is_indexable(value: object) -> bool:
     """Whether this may be a dataset, a wrapper of one, or a container of some."""
-    return hasattr(type(value), "__getitem__")
+    kind = type(value)
+    return hasattr(kind, "__getitem__") or (
+        issubclass(kind, type) and hasattr(value, "__getitem__")
+    )
 
 
 #: The groups of the iterators that repeat, for as long as those live.
 _training: weakref.WeakSet[EpochGroup] = weakref.WeakSet()
 
 
+def _find(dataset: object, may_hold: Callable[[object], bool]) -> list[EpochDataset]:
+    found = objects.find(dataset, lambda x: issubclass(type(x), EpochDataset), may_hold)
+    return [each.value for each in found]
+
+
 class EpochGroup:
     """The `EpochDataset`s found in a dataset."""
 
-    def __init__(self, dataset: object) -> None:
+    def __init__(self, dataset: object, members: list[EpochDataset] | None = None) -> None:
+        """`members` saves the walk, if the caller has found them."""
         self._is_evaluated = False
-        found = objects.find(dataset, lambda x: issubclass(type(x), EpochDataset), is_indexable)
-        self.members: list[EpochDataset] = [each.value for each in found]
+        members = _find(dataset, objects.is_part_of_dataset) if members is None else members
+        # Those that wrappers hold come first. Snapshots up to format 2 have no others.
+        wrapped = _find(dataset, is_indexable) if members else []
+        self.n_wrapped = len(wrapped)
+        self.members = list({id(member): member for member in [*wrapped, *members]}.values())
+        for member in self.members:
+            member.seed  # noqa: B018  A seed must be drawn before workers copy the dataset.
         #: Whether a member overrides ``on_epoch_end``.
         self.changes_each_epoch = any(member._changes_each_epoch for member in self.members)
         #: The members that override ``prepare_epoch``.
@@ -32,6 +50,24 @@ class EpochGroup:
             for member in self.members
             if type(member).prepare_epoch is not EpochDataset.prepare_epoch
         ]
+
+    @property
+    def has_advanced(self) -> bool:
+        """Whether an epoch has ended that may have changed a member, which cannot be undone."""
+        return any(
+            member._own_epoch != member._first_epoch
+            and (member._changes_each_epoch or member._has_batches)
+            for member in self.members
+        )
+
+    @property
+    def has_batches(self) -> bool:
+        """Whether a member's items are whole batches."""
+        return any(member._has_batches for member in self.members)
+
+    def length(self, dataset: Dataset, epoch: int) -> int:
+        """That of `dataset` in an iterator's epoch. It may follow ``elapsed_epochs``."""
+        return in_epoch(epoch, len, dataset) if self.members else len(dataset)
 
     def prepare(self, epoch: int, rank: int) -> None:
         """Has ``prepare_epoch`` run now, in this thread."""
@@ -55,16 +91,24 @@ class EpochGroup:
         return [(member._revision, member.seed) for member in self.members]
 
     def catch_up(self, epochs: int) -> None:
+        for member in self._counted():
+            member._catch_up(epochs)
+
+    def note_epoch_end(self, has_just_ended: bool) -> None:
+        """Says whether the batch that was last served has ended an epoch."""
+        for member in self._counted():
+            member._has_just_ended_epoch = has_just_ended
+
+    def _counted(self) -> list[EpochDataset]:
+        """The members whose epochs this group ends."""
         groups = list(_training) if self._is_evaluated and self.members else ()
         trained = {id(member) for group in groups for member in group.members}
-        for member in self.members:
-            if id(member) not in trained:
-                member._catch_up(epochs)
+        return [member for member in self.members if id(member) not in trained]
 
     def warn_if_ahead(self, epochs: int) -> None:
         for member in self.members:
             if member._changes_each_epoch and member._own_epoch > member._first_epoch + epochs:
-                checks.warn(
+                messages.warn(
                     f"{type(member).__name__}.on_epoch_end() has run ahead of this iterator, so "
                     "examples see the state of a later epoch. Leave calling it to the iterator, "
                     "and name an Evaluator's iterator over the same dataset in an EpochCounter"
@@ -80,10 +124,16 @@ class EpochGroup:
 
         The replay restores what overrides of ``on_epoch_end`` do not save.
         """
+        saved = []
         for number, member in enumerate(self.members):
-            saved = serializer[f"dataset{number}"]
+            entries = serializer[f"dataset{number}"]
+            if number < self.n_wrapped or optional(entries, "seed", None, None) is not None:
+                saved.append((member, entries))
+        for member, entries in saved:
             done = member._own_epoch - member._first_epoch
-            EpochDataset.serialize(member, saved)  # The replay needs the snapshot's seed.
+            EpochDataset.serialize(member, entries)  # The replay needs the snapshot's seed.
             member._own_epoch = member._first_epoch + done
         self.catch_up(epochs)
-        self.serialize(serializer)
+        for member, entries in saved:
+            member.serialize(entries)
+            member._revision += 1

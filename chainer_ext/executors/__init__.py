@@ -1,6 +1,5 @@
 """Where a task runs. Nothing here knows of epochs."""
 
-from chainer_ext.executors._cpus import usable_cpus
 from chainer_ext.executors._executor import PATIENCE, Executor
 from chainer_ext.executors._threads import ThreadExecutor
-from chainer_ext.executors.processes import ProcessExecutor, WorkerOptions
+from chainer_ext.executors.processes import ProcessExecutor, WorkerOptions, objection

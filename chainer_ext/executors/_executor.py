@@ -14,8 +14,9 @@ from itertools import islice
 
 import chainer
 
-from chainer_ext.core import Settings, Task
-from chainer_ext.sources import Loader, Result, Sink
+from chainer_ext.ordering import Task
+from chainer_ext.scopes import Config
+from chainer_ext.sources import Loader, Result
 
 TICK = 0.1  # Seconds between looks at what raises no event.
 GRACE = 2.0  # Seconds that the wanted task waits behind one that is no longer wanted.
@@ -34,7 +35,7 @@ class Executor:
 
     def load(self, task: Task, guesses: Iterator[Task], timeout: float | None) -> Result:
         """The result of `task`, which `guesses` are expected to follow."""
-        return self.loader.load(task, Sink(self.loader.guard))
+        return self.loader.load(task)
 
     def drop(self) -> None:
         """Forgets what has been loaded ahead."""
@@ -53,23 +54,24 @@ class PrefetchingExecutor(Executor):
     def __init__(self, loader: Loader) -> None:
         super().__init__(loader)
         self._submitted: deque[object] = deque()
-        #: The process that submitted them, and its settings. None if the queue cannot be trusted.
+        #: The process that submitted them, and its config. None if the queue cannot be trusted.
         self._pid: int | None = None
-        self._settings: Settings | None = None
+        self._config: Config | None = None
 
     def load(self, task: Task, guesses: Iterator[Task], timeout: float | None) -> Result:
-        submitted, settings, pid = self._submitted, Settings.current(), os.getpid()
-        is_trusted = self._pid == pid and settings.equals(self._settings)
+        submitted = self._submitted
+        config, pid = Config.current(), os.getpid()
+        is_trusted = self._pid == pid and config.equals(self._config)
         self._pid = None  # If Ctrl-C interrupts what follows, the next call starts afresh.
         if not (is_trusted and submitted and submitted.popleft() == task.encode()):
             self.drop()
-            self._settings = settings
-            self._submit(task, settings)
+            self._config = config
+            self._submit(task, config)
         if not submitted:
             self._guesses = guesses
         for guess in islice(self._guesses, max(self._depth() - len(submitted), 0)):
             submitted.append(guess.encode())
-            self._submit(guess, settings)
+            self._submit(guess, config)
         result = self._take(timeout)
         self._pid = pid
         return result
@@ -81,7 +83,7 @@ class PrefetchingExecutor(Executor):
         """How many tasks are worth submitting behind the one that is wanted."""
         raise NotImplementedError
 
-    def _submit(self, task: Task, settings: Settings) -> None:
+    def _submit(self, task: Task, config: Config) -> None:
         raise NotImplementedError
 
     def _take(self, timeout: float | None) -> Result:

@@ -6,7 +6,9 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
-from chainer_ext.core import Example, Scope, Span, Task
+from chainer_ext.ordering import Span, Task
+from chainer_ext.protocols import Example
+from chainer_ext.scopes import Scope
 from chainer_ext.sources import Claims, Loader, Sink
 
 #: The key of a span's scope and an offset in that span. Places sort in the order of the batch.
@@ -17,7 +19,7 @@ class SharedSink(Sink):
     """Each thread claims the next example that nobody has claimed."""
 
     def __init__(self, loader: Loader, task: Task) -> None:
-        super().__init__(loader.guard)
+        super().__init__(task, loader.options.copy, shares_read_only=True)
         # A deque gives each item to one thread, also where Python has no GIL.
         self._unclaimed = {id(span): deque(enumerate(span.indices.flat)) for span in task.spans}
         self._examples: dict[_Place, Example] = {}
@@ -37,14 +39,9 @@ class SharedSink(Sink):
             unclaimed.clear()
 
     def add_examples(self, examples: Iterator[Example], scope: Scope) -> None:
-        def noting_places() -> Iterator[Example]:
-            for example in examples:
-                places.append((scope.key, scope.offset or 0))
-                yield example
-
-        places: list[_Place] = []
         try:
-            self._examples.update(zip(places, self._guard.collect(noting_places(), scope)))
+            for example in examples:
+                self._examples[scope.key, scope.offset or 0] = self._copy(example)
         except BaseException as error:
             self._errors[scope.key, scope.offset or 0] = error
 

@@ -16,7 +16,7 @@ import weakref
 from collections import deque
 from queue import SimpleQueue
 
-from chainer_ext.core import Settings, Task, background, gate
+from chainer_ext import scopes
 from chainer_ext.executors._executor import (
     FINALIZED,
     GRACE,
@@ -26,7 +26,9 @@ from chainer_ext.executors._executor import (
     warn_of_stall,
 )
 from chainer_ext.executors._shared_sink import SharedSink
-from chainer_ext.sources import Loader, Result, Sink
+from chainer_ext.ordering import Task
+from chainer_ext.scopes import Config, background
+from chainer_ext.sources import Loader, Result
 
 _EXAMPLES_AHEAD = 20  # For each thread, so that a slow example leaves none of them idle.
 
@@ -35,14 +37,16 @@ class _Request:
     """A task on its way through the threads, with `place` tasks ahead of it in the queue."""
 
     def __init__(
-        self, task: Task, settings: Settings, loader: Loader, n_threads: int, place: int
+        self, task: Task, config: Config, loader: Loader, n_threads: int, place: int
     ) -> None:
-        self.task, self._settings, self._loader = task, settings, loader
+        self.task, self._config, self._loader = task, config, loader
         self._source = loader.choose(task)
-        self.sink = SharedSink(loader, task) if self._source.is_divisible else Sink(loader.guard)
+        self.sink = SharedSink(loader, task) if self._source.is_divisible else loader.new_sink(task)
         #: How many threads it can keep busy.
-        self.width = width = len(task.indices) if self._source.is_divisible else 1
-        # Each call has a cost. Far back in the queue there is time for four examples a call.
+        width = len(task.indices) if self._source.is_divisible else 1
+        self.width = width
+        # Waking a thread has a cost. So a task that will not be wanted for a while is left to
+        # fewer threads, each of which reads about four of its examples.
         is_far = place * width >= _EXAMPLES_AHEAD // 2 * n_threads
         self.calls = min(-(-width // 4) if is_far else width, n_threads)
         self._calls_left = deque(range(self.calls))
@@ -52,7 +56,7 @@ class _Request:
 
     def answer(self) -> None:
         """Reads what is left to claim. The thread that ends the last call makes the result."""
-        self._settings.apply_to_thread()
+        self._config.apply_to_thread()
         sink = self.sink
         try:
             try:
@@ -75,7 +79,7 @@ class _Request:
 
 
 def _serve(calls: SimpleQueue[_Request | None]) -> None:
-    gate.in_loader_thread.set(True)
+    scopes.in_loader_thread.set(True)
     while request := calls.get():
         request.answer()
         del request
@@ -104,14 +108,14 @@ class ThreadExecutor(PrefetchingExecutor):
         ahead = _EXAMPLES_AHEAD * self._n_threads // self._queue[-1].width
         return max(self._prefetch, 2, min(ahead, 2 * self._n_threads))
 
-    def _submit(self, task: Task, settings: Settings) -> None:
+    def _submit(self, task: Task, config: Config) -> None:
         while len(self._threads) < self._n_threads and not self._closed:
             name = f"chainer_ext-loader-{len(self._threads)}"
             thread = threading.Thread(None, _serve, name, (self._calls,), daemon=True)
             self._threads.append(thread)
             _threads.add(thread)
             thread.start()
-        request = _Request(task, settings, self.loader, self._n_threads, len(self._queue))
+        request = _Request(task, config, self.loader, self._n_threads, len(self._queue))
         self._queue.append(request)
         background.loading.add(request)
         for _ in range(request.calls):

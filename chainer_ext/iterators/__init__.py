@@ -1,20 +1,25 @@
 """One base that joins the other folders, and a thin class for each executor."""
 
-from chainer_ext.iterators._base import ToggleableShuffling
+from chainer_ext.iterators._arguments import Options, WorkerKeywords
+from chainer_ext.iterators._base import BaseIterator
+from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._factory import make_iterators
-from chainer_ext.iterators._fingerprint import (
-    Fingerprint,
-    Summary,
-    differ,
-    fingerprint,
-    summaries_differ,
-    summarize,
+from chainer_ext.iterators._insides import (
+    communicator_of,
+    fingerprint_of,
+    has_batch_items,
+    ordering_kind,
+    rehearsal,
+    restart_epoch,
+    revive,
+    sampler_of,
+    unwrap,
 )
-from chainer_ext.iterators._multiprocess import ToggleableShufflingMultiprocessIterator
-from chainer_ext.iterators._multithread import ToggleableShufflingMultithreadIterator
-from chainer_ext.iterators._serial import ToggleableShufflingSerialIterator
-from chainer_ext.iterators._snapshot import restart_epoch
+from chainer_ext.iterators._multiprocess import MultiprocessIterator
+from chainer_ext.iterators._multithread import MultithreadIterator
+from chainer_ext.iterators._serial import SerialIterator
 
-SerialIterator = ToggleableShufflingSerialIterator
-MultiprocessIterator = ToggleableShufflingMultiprocessIterator
-MultithreadIterator = ToggleableShufflingMultithreadIterator
+# ESPnet's names.
+ToggleableShufflingSerialIterator = SerialIterator
+ToggleableShufflingMultiprocessIterator = MultiprocessIterator
+ToggleableShufflingMultithreadIterator = MultithreadIterator

@@ -6,34 +6,44 @@ import copy
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Generic, cast
+from typing import Any, Generic, TypeVar, cast
 
 import chainer
 import numpy
 
-from chainer_ext.core import (
-    Converter,
-    Dataset,
-    EpochKey,
-    EpochPlan,
-    Indices,
-    Serializer,
-    Span,
-    T,
-    Task,
-    checks,
-    is_loading,
-    new_lock,
-    seeding,
-)
+from chainer_ext import checks, messages, randomness
 from chainer_ext.epochs import EpochGroup
-from chainer_ext.executors import PATIENCE, Executor
+from chainer_ext.executors import PATIENCE, Executor, WorkerOptions
 from chainer_ext.iterators import _resuming, _snapshot
-from chainer_ext.iterators._arguments import Shard, conflict, join_ranks, make_planner
+from chainer_ext.iterators._arguments import (
+    LastBatch,
+    OnError,
+    OnResize,
+    Shard,
+    checked_order_sampler,
+    conflict,
+    join_ranks,
+    make_planner,
+)
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Pipeline
-from chainer_ext.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
-from chainer_ext.sources import Loader, LoadOptions, by_rows, warn_of_held_generator
+from chainer_ext.ordering import (
+    BatchSampler,
+    Cursor,
+    EpochKey,
+    EpochPlan,
+    OrderSampler,
+    Span,
+    Step,
+    Task,
+    ordering_for,
+)
+from chainer_ext.protocols import Converter, Dataset, Indices, Serializer, T
+from chainer_ext.serializing import is_loading
+from chainer_ext.sources import Holdings, Loader, LoadOptions, as_dataset, is_indexed
+from chainer_ext.systems import new_lock
+
+Self = TypeVar("Self", bound="BaseIterator")
 
 
 class _default_property(Generic[T]):
@@ -46,8 +56,8 @@ class _default_property(Generic[T]):
         return cast(T, self) if owner is None else self._getter(owner)
 
 
-class ToggleableShuffling:
-    """Comes before Chainer's iterator in the bases, and replaces all but its simplest getters.
+class BaseIterator:
+    """Comes before Chainer's iterator in the bases, and replaces all that it does.
 
     Attributes:
         examples_served: How many examples this object has returned.
@@ -56,12 +66,15 @@ class ToggleableShuffling:
     """
 
     dataset_timeout: float | None = None
+    #: Whether the dataset is read ahead of time, so that an edit would go unseen.
+    _loads_ahead = False
     _served: list[Span] | Indices | None = None
     _pipeline: Pipeline | None = None
-    _finalized = False
-    _dataset: Dataset
+    _holdings: Holdings | None = None
     _epoch_datasets: EpochGroup
+    _finalized = False
 
+    @checks.known_keywords
     def __init__(
         self,
         dataset: Dataset,
@@ -71,16 +84,19 @@ class ToggleableShuffling:
         order_sampler: OrderSampler | None = None,
         *,
         seed: int | None = None,
-        last_batch: str = "wrap",
+        last_batch: LastBatch = "wrap",
         converter: Converter | None = None,
         batch_sampler: BatchSampler | None = None,
         shard: Shard | None = None,
-        on_error: str = "raise",
+        on_error: OnError = "raise",
         max_errors: int = 100,
-        on_resize: str = "raise",
+        on_resize: OnResize = "raise",
     ) -> None:
         self._cursor_lock = new_lock()
-        self._shuffle, self._repeat, self._sampler = shuffle, repeat, order_sampler
+        self._shuffle = shuffle
+        self._repeat = repeat
+        self._sampler = order_sampler
+        checked_order_sampler(order_sampler)
         planner = make_planner(batch_size, repeat, order_sampler, batch_sampler, last_batch)
         if shuffle and order_sampler is not None:
             raise ValueError(
@@ -88,21 +104,19 @@ class ToggleableShuffling:
                 "use the sampler now, or shuffle=False to use it once shuffling starts"
             )
         self._on_resize = checks.one_of("on_resize", on_resize, ("raise", "restart_epoch"))
-        on_error = checks.one_of("on_error", on_error, ("raise", "skip", "replace"))
+        checks.one_of("on_error", on_error, ("raise", "skip", "replace"))
         self._errors = ErrorLog(on_error, checks.whole("max_errors", max_errors, 0), set())
         self._is_sharded = shard is not None
         if self._is_sharded and on_error == "skip" and repeat:
             raise ValueError(
                 'on_error="skip" would put the ranks of shard out of step: use "replace"'
             )
-        self._options = LoadOptions(
-            checks.callable_or_none("converter", converter),
-            0 if self._is_sharded else seeding.launcher_rank(),
-            on_error != "raise",
-        )
+        self._converter = checks.callable_or_none("converter", converter)
         self.dataset = dataset
-        planner.ordering.check_size(len(dataset))  # Now, not epochs later at the switch.
-        rank, n_ranks, seed = join_ranks(shard, seed, dataset)
+        length = self._length(0)
+        planner.ordering.check_size(length)  # Now, not epochs later at the switch.
+        rank, n_ranks, seed = join_ranks(shard, seed, length, self._epoch_datasets)
+        self._shard_communicator = None if isinstance(shard, (tuple, list)) else shard
         self.shard = (rank, n_ranks) if self._is_sharded else None
         self._planner = planner._replace(rank=rank, n_ranks=n_ranks)
         self._start(EpochKey(seed), shuffle is None or bool(shuffle), False)
@@ -112,8 +126,14 @@ class ToggleableShuffling:
 
     def _start(self, key: EpochKey, shuffling: bool, is_pinned: bool) -> None:
         cursor = Cursor(0, 0, False, EpochPlan(0), key, shuffling, is_pinned)
-        self._state: Cursor = self._planner.start(cursor, len(self.dataset))
+        self._state: Cursor = self._planner.start(cursor, self._length(key.epoch))
         self._previous_epoch_detail = -1.0
+
+    def _length(self, epoch: int) -> int:
+        return self._epoch_datasets.length(self._rows, epoch)
+
+    def _worker_options(self) -> WorkerOptions | None:
+        return None
 
     def _make_executor(self, loader: Loader) -> Executor:
         return Executor(loader)
@@ -121,7 +141,9 @@ class ToggleableShuffling:
     def _running(self) -> Pipeline:
         pipeline = self._pipeline
         if pipeline is None:
-            executor = self._make_executor(self._loader)
+            rank = 0 if self._is_sharded else randomness.process_rank()
+            options = LoadOptions(self._converter, rank, self._errors.on_error != "raise")
+            executor = self._make_executor(Loader(self._rows, options, self._holdings))
             pipeline = self._pipeline = Pipeline(executor, self._epoch_datasets, self._errors)
         if self._finalized:  # Checked second, as another thread may finalize at any moment.
             raise RuntimeError(
@@ -135,7 +157,10 @@ class ToggleableShuffling:
         began = time.perf_counter()
         try:
             with self._cursor_lock:
-                pipeline, before = self._running(), self._current()
+                if self._pipeline is None or self._planner.is_near_epoch_start(self._state):
+                    self._follow_edits()
+                pipeline = self._running()
+                before = self._current()
                 after, spans, (batch, bad, failure) = pipeline.serve(self._planner, before)
                 # A batch that failed is passed over, as in Chainer. One cut short by Ctrl-C is not.
                 self._move(before, after, served_indices(spans, bad) if bad else spans)
@@ -153,16 +178,34 @@ class ToggleableShuffling:
     def next(self) -> Any:
         return self.__next__()
 
+    def __iter__(self: Self) -> Self:
+        return self
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.finalize()
+
+    def _follow_edits(self) -> None:
+        """Takes the dataset anew if it has been edited, which restarts any workers."""
+        if self._holdings is None or self._holdings.is_edited():
+            self._take(self._dataset)
+
     def _move(self, before: Cursor, after: Cursor, served: list[Span] | Indices) -> None:
+        # One statement, so that Ctrl-C cannot come between the two.
         self._previous_epoch_detail, self._state = before.epoch_detail, after
         if len(served):
             self._served = served
         if after.is_new_epoch:
             self._epoch_datasets.catch_up(after.key.epoch)
+        if self._epoch_datasets.members:
+            self._epoch_datasets.note_epoch_end(after.key.epoch > before.key.epoch)
 
     def _current(self) -> Cursor:
         """The cursor, once it has followed the dataset's length and the sampler's settings."""
-        cursor, size = self._state, len(self._loader.dataset)
+        cursor = self._state
+        size = self._length(cursor.key.epoch)
         if size != cursor.plan.dataset_size or self._planner.ordering.is_stale(cursor):
             self._drop_guesses()
             self._state = self._planner.revise(cursor, size)
@@ -191,8 +234,9 @@ class ToggleableShuffling:
 
     def _finish(self, step: Step) -> Step:
         while step.ends_epoch:
-            self._epoch_datasets.catch_up(step.cursor.next_key.epoch)
-            step = self._planner.next_epoch(step, len(self.dataset))
+            epoch = step.cursor.next_key.epoch
+            self._epoch_datasets.catch_up(epoch)
+            step = self._planner.next_epoch(step, self._length(epoch))
         return step
 
     def start_shuffle(self) -> None:
@@ -216,48 +260,76 @@ class ToggleableShuffling:
     def set_epoch(self, epoch: int) -> None:
         """Sets `elapsed_epochs`, which from now on changes only through this method."""
         with self._cursor_lock:
-            epoch, key = checks.whole("epoch", epoch, minimum=0), self._state.key
+            epoch = checks.whole("epoch", epoch, minimum=0)
+            key = self._state.key
             key = key if epoch == key.epoch else EpochKey(key.seed, epoch)
             self._state = self._state._replace(key=key, is_pinned=True)
             self._epoch_datasets.catch_up(epoch)
 
     def serialize(self, serializer: Serializer) -> None:
         with self._cursor_lock:
-            parts = _resuming.StatefulParts(self._any_sampler, self.dataset, self._epoch_datasets)
+            sampler = self._planner.ordering.sampler
+            parts = _resuming.StatefulParts(sampler, self._length, self._epoch_datasets)
             cursor = self._state if is_loading(serializer) else self._current()
+            plan = cursor.plan._replace(dataset_size=self._length(cursor.key.epoch))
             now = _snapshot.Snapshot(
-                cursor._replace(plan=cursor.plan._replace(dataset_size=len(self.dataset))),
+                cursor._replace(plan=plan),
                 self._previous_epoch_detail,
                 parts.sampler is not None,
                 len(parts.datasets.members),
                 numpy.array(sorted(self._errors.failed), numpy.intp),
+                len(parts.generators),
             )
             if not is_loading(serializer):
                 _snapshot.write(serializer, now)
                 parts.serialize(serializer)
-            elif saved := _snapshot.read(serializer, now, self._any_sampler is not None):
-                self._drop_guesses()
-                self._state, self._previous_epoch_detail = parts.load(
-                    serializer,
-                    saved,
-                    lambda: _resuming.fit(saved, self._planner, len(self.dataset), self._on_resize),
-                )
-                self._errors.failed.clear()
-                self._errors.failed.update(saved.failed.tolist())
-                self._served = None
+            elif saved := _snapshot.read(serializer, now, sampler is not None):
+                self._load(serializer, parts, saved)
+
+    def _load(
+        self, serializer: Serializer, parts: _resuming.StatefulParts, saved: _snapshot.Snapshot
+    ) -> None:
+        def fit() -> tuple[Cursor, float]:
+            length = self._length(saved.cursor.key.epoch)
+            return _resuming.fit(saved, self._planner, length, self._on_resize)
+
+        self._drop_guesses()
+        self._state, self._previous_epoch_detail = parts.load(serializer, saved, fit)
+        self._epoch_datasets.note_epoch_end(self._state.is_new_epoch)
+        self._errors.failed.clear()
+        self._errors.failed.update(saved.failed.tolist())
+        self._served = None
+
+    def __repr__(self) -> str:
+        sampler = self._planner.ordering.sampler
+        facts = [
+            f"{self._state.plan.dataset_size:,} examples",
+            f"batches of {self.batch_size}" if self.batch_size else "batches by batch_sampler",
+            "shuffled" if self.shuffling else "not shuffled",
+            *([] if sampler is None else [messages.brief(sampler)]),
+            *(f"{x}={vars(self)[x]}" for x in ("n_processes", "n_threads") if x in vars(self)),
+            f"at epoch {self.epoch_detail:.4g}" + ("" if self.repeat else " of 1"),
+        ]
+        return f"<{type(self).__name__}: {', '.join(facts)}>"
 
     def __copy__(self) -> Any:
         other = object.__new__(type(self))
         other.__setstate__(self.__getstate__())
-        memo = {id(x): x for x in (self.dataset, seeding.NUMPY_GLOBAL, seeding.PYTHON_GLOBAL)}
+        other._shard_communicator = self._shard_communicator
+        memo = {id(x): x for x in (self.dataset, randomness.NUMPY_GLOBAL, randomness.PYTHON_GLOBAL)}
         with suppress(Exception):  # A sampler that cannot be copied is shared, as in Chainer.
             other._sampler, other._planner = copy.deepcopy((self._sampler, other._planner), memo)
         return other
 
     def __getstate__(self) -> dict[str, object]:
-        stopped = {"_pipeline": None, "_cursor_lock": None, "_finalized": False}
-        planner, errors = self._planner._replace(foreseen={}), copy.deepcopy(self._errors)
-        return {**vars(self), **stopped, "_planner": planner, "_errors": errors}
+        left_behind = ("_pipeline", "_holdings", "_cursor_lock", "_shard_communicator")
+        return {
+            **vars(self),
+            **dict.fromkeys(left_behind),
+            "_finalized": False,
+            "_planner": self._planner._replace(foreseen={}),
+            "_errors": copy.deepcopy(self._errors),
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _cursor_lock=new_lock())
@@ -282,6 +354,15 @@ class ToggleableShuffling:
         """The indices that ``on_error`` has let pass, in ascending order."""
         return sorted(self._errors.failed)
 
+    @_default_property
+    def batches_per_epoch(self) -> float:
+        """How many calls of ``next()`` the current epoch takes on this rank.
+
+        It is a fraction where batches or steps span epochs, as under ``last_batch="wrap"``.
+        """
+        with self._cursor_lock:
+            return self._planner.batches_per_epoch(self._current().plan)
+
     @property
     def shuffling(self) -> bool:
         """Whether shuffling is on."""
@@ -293,6 +374,22 @@ class ToggleableShuffling:
         return self._state.key.epoch
 
     @property
+    def epoch(self) -> int:
+        return self._state.epoch
+
+    @property
+    def is_new_epoch(self) -> bool:
+        return self._state.is_new_epoch
+
+    @property
+    def current_position(self) -> int:
+        return self._state.current_position
+
+    @property
+    def previous_epoch_detail(self) -> float | None:
+        return None if self._previous_epoch_detail < 0 else self._previous_epoch_detail
+
+    @property
     def epoch_detail(self) -> float:
         return self._state.epoch_detail
 
@@ -302,7 +399,8 @@ class ToggleableShuffling:
 
     @repeat.setter
     def repeat(self, value: bool) -> None:
-        self._repeat, self._planner = value, self._planner._replace(repeat=value)
+        self._repeat = value
+        self._planner = self._planner._replace(repeat=value)
         self._epoch_datasets.set_repeat(value)
 
     @property
@@ -322,35 +420,36 @@ class ToggleableShuffling:
 
     @dataset.setter
     def dataset(self, dataset: Dataset) -> None:
-        rows = by_rows("dataset", dataset)
-        self._check_dataset(rows)
-        warn_of_held_generator(dataset=dataset, converter=self._options.converter)
-        with self._cursor_lock:
-            self._close(PATIENCE)
-            self._epoch_datasets = datasets = EpochGroup(dataset)
-            datasets.set_repeat(self._repeat)
-            if self._is_sharded:
-                datasets.shard()
-            self._dataset = dataset
-            self._loader = Loader(rows, self._options, datasets.changes_each_epoch)
-
-    def _draw_as_rank_0(self) -> None:
-        """For work whose result all ranks must agree on. Call it before the first batch."""
-        self._options = self._options._replace(rank=0)
-        changes = self._epoch_datasets.changes_each_epoch
-        self._loader = Loader(self._loader.dataset, self._options, changes)
-
-    def _check_dataset(self, dataset: Dataset) -> None:
-        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-            raise TypeError(
-                f"dataset must have __len__ and __getitem__, but is {checks.brief(dataset)}. "
-                "For a generator or a stream, pass chainer_ext.pack(dataset)"
+        for path in self._take(dataset).streams[:1]:
+            messages.warn(
+                f"{path} is a generator or an iterator, so its values repeat after a resume: "
+                "read it once with chainer_ext.pack()"
             )
 
-    @property
-    def _any_sampler(self) -> object:
-        """The user's ``order_sampler``, or callable ``batch_sampler``, or None."""
-        return self._planner.ordering.sampler
+    def _take(self, dataset: Dataset) -> Holdings:
+        rows = as_dataset("dataset", dataset, splits_tuple=False)
+        if not is_indexed(rows):
+            raise TypeError(
+                f"dataset must have __len__ and __getitem__, but is {messages.brief(dataset)}. "
+                "For a generator or a stream, pass chainer_ext.pack(dataset)"
+            )
+        holdings = Holdings(dataset=rows, converter=self._converter)
+        self._check_dataset(rows, holdings)
+        datasets = EpochGroup(rows, holdings.epoch_datasets)
+        datasets.set_repeat(self._repeat)
+        if self._is_sharded:
+            datasets.shard()
+        holdings.watch(dataset, datasets.length(rows, 0) if self._loads_ahead else None)
+        with self._cursor_lock:
+            self._close(PATIENCE)
+            self._dataset = dataset
+            self._rows: Dataset = rows
+            self._epoch_datasets = datasets
+            self._holdings = holdings
+        return holdings
+
+    def _check_dataset(self, rows: Dataset, holdings: Holdings) -> None:
+        """Raises if this class cannot read the dataset."""
 
     @property
     def order_sampler(self) -> OrderSampler | None:
@@ -361,7 +460,7 @@ class ToggleableShuffling:
     def order_sampler(self, sampler: OrderSampler | None) -> None:
         if self.batch_size is None:
             raise conflict("order_sampler")
-        self._sampler = checks.callable_or_none("order_sampler", sampler)
+        self._sampler = checked_order_sampler(sampler)
         self._planner = self._planner._replace(ordering=ordering_for(sampler))
         # As in Chainer, having a sampler means shuffling. But ChainerMN's synchronized iterator,
         # which first sets `communicator` on us, only means to give all ranks the same one.

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.core import Indices, Span, checks
+from chainer_ext import messages
+from chainer_ext.ordering import Span
+from chainer_ext.protocols import Indices
 from chainer_ext.sources import BadExample, Failure
 
 
@@ -33,12 +35,12 @@ class ErrorLog(NamedTuple):
             if index not in self.failed and len(self.failed) < self.max_errors:
                 verb = "skipped" if self.on_error == "skip" else "replaced"
                 message = f"example {index} is {verb}: {type(error).__name__}: {error}"
-                checks.warn(message)
+                messages.warn(message)
                 self.failed.add(index)
 
 
 def give_up(example: BadExample, how_many: str) -> Failure:
-    checks.add_note(example.failure.error, f"{how_many} have failed")
+    messages.add_note(example.failure.error, f"{how_many} have failed")
     return example.failure
 
 

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable
-from typing import Any
 
 import chainer
 
-from chainer_ext.batching import is_gpu_array
-from chainer_ext.core import Dataset, checks, objects
-from chainer_ext.epochs import is_indexable
-from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, usable_cpus
-from chainer_ext.iterators._arguments import with_shared_keywords
-from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import OrderSampler
-from chainer_ext.sources import Loader
+from chainer_ext import checks
+from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, objection
+from chainer_ext.iterators._arguments import LastBatch, OnError, OnResize, Shard, StartMethod
+from chainer_ext.iterators._base import BaseIterator
+from chainer_ext.ordering import BatchSampler, OrderSampler
+from chainer_ext.protocols import Converter, Dataset
+from chainer_ext.sources import Holdings, Loader
+from chainer_ext.systems import system
 
 
-class ToggleableShufflingMultiprocessIterator(
-    ToggleableShuffling,
+class MultiprocessIterator(
+    BaseIterator,
     chainer.iterators.MultiprocessIterator,  # type: ignore[misc]
 ):
     """Serves the batches of `SerialIterator`, loaded by worker processes.
@@ -36,7 +35,9 @@ class ToggleableShufflingMultiprocessIterator(
         worker_init: Called in each new worker with its number, from 0 to ``n_processes - 1``.
     """
 
-    @with_shared_keywords(ToggleableShuffling.__init__)
+    _loads_ahead = True
+
+    @checks.known_keywords
     def __init__(
         self,
         dataset: Dataset,
@@ -50,13 +51,20 @@ class ToggleableShufflingMultiprocessIterator(
         dataset_timeout: float | None = 30.0,
         maxtasksperchild: int | None = None,
         *,
-        start_method: str | None = None,
+        start_method: StartMethod | None = None,
         worker_init: Callable[[int], object] | None = None,
-        **options: Any,
+        seed: int | None = None,
+        last_batch: LastBatch = "wrap",
+        converter: Converter | None = None,
+        batch_sampler: BatchSampler | None = None,
+        shard: Shard | None = None,
+        on_error: OnError = "raise",
+        max_errors: int = 100,
+        on_resize: OnResize = "raise",
     ) -> None:
         self.shuffle = shuffle
         self.n_processes = checks.whole(
-            "n_processes", n_processes or usable_cpus(), 1, checks.MAX_WORKERS
+            "n_processes", n_processes or system.usable_cpus(), 1, checks.MAX_WORKERS
         )
         self.n_prefetch = max(checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH), 1)
         self.shared_mem = shared_mem
@@ -68,21 +76,33 @@ class ToggleableShufflingMultiprocessIterator(
             checks.one_of("start_method", start_method, multiprocessing.get_all_start_methods())
         self._start_method = start_method
         self._worker_init = checks.callable_or_none("worker_init", worker_init)
-        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler, **options)
+        super().__init__(
+            dataset,
+            batch_size,
+            repeat,
+            shuffle,
+            order_sampler,
+            seed=seed,
+            last_batch=last_batch,
+            converter=converter,
+            batch_sampler=batch_sampler,
+            shard=shard,
+            on_error=on_error,
+            max_errors=max_errors,
+            on_resize=on_resize,
+        )
 
-    def _check_dataset(self, dataset: Dataset) -> None:
-        super()._check_dataset(dataset)
-        if objects.find(dataset, is_gpu_array, is_indexable):
-            raise TypeError(
-                "dataset holds CuPy arrays, which worker processes cannot use: "
-                "ToggleableShufflingSerialIterator gathers them on the GPU"
-            )
+    def _check_dataset(self, rows: Dataset, holdings: Holdings) -> None:
+        if error := objection(rows, holdings, self.n_processes):
+            raise error
+
+    def _worker_options(self) -> WorkerOptions:
+        return WorkerOptions(
+            self.n_processes, self._maxtasksperchild, self._start_method, self._worker_init
+        )
 
     def _make_executor(self, loader: Loader) -> Executor:
-        chosen = self._start_method or multiprocessing.get_start_method(allow_none=True)
-        method = chosen or multiprocessing.get_all_start_methods()[0]
-        options = WorkerOptions(self.n_processes, self._maxtasksperchild, method, self._worker_init)
-        return ProcessExecutor(loader, options, self.n_prefetch)
+        return ProcessExecutor(loader, self._worker_options(), self.n_prefetch)
 
     def reset(self) -> None:
         if self._finalized:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import chainer
 
-from chainer_ext.core import Dataset, Serializer, checks, is_loading
-from chainer_ext.executors import Executor, ThreadExecutor, usable_cpus
-from chainer_ext.iterators._arguments import with_shared_keywords
-from chainer_ext.iterators._base import ToggleableShuffling
-from chainer_ext.ordering import OrderSampler
+from chainer_ext import checks
+from chainer_ext.executors import Executor, ThreadExecutor
+from chainer_ext.iterators._arguments import LastBatch, OnError, OnResize, Shard
+from chainer_ext.iterators._base import BaseIterator
+from chainer_ext.ordering import BatchSampler, OrderSampler
+from chainer_ext.protocols import Converter, Dataset, Serializer
+from chainer_ext.serializing import is_loading
 from chainer_ext.sources import Loader
+from chainer_ext.systems import system
 
 
-class ToggleableShufflingMultithreadIterator(
-    ToggleableShuffling,
+class MultithreadIterator(
+    BaseIterator,
     chainer.iterators.MultithreadIterator,  # type: ignore[misc]
 ):
     """Serves the batches of `SerialIterator`, loaded by threads side by side and ahead of time.
@@ -32,7 +33,9 @@ class ToggleableShufflingMultithreadIterator(
 
     TimeoutWarning = chainer.iterators.MultiprocessIterator.TimeoutWarning
 
-    @with_shared_keywords(ToggleableShuffling.__init__)
+    _loads_ahead = True
+
+    @checks.known_keywords
     def __init__(
         self,
         dataset: Dataset,
@@ -44,13 +47,34 @@ class ToggleableShufflingMultithreadIterator(
         *,
         n_prefetch: int = 1,
         dataset_timeout: float | None = 30.0,
-        **options: Any,
+        seed: int | None = None,
+        last_batch: LastBatch = "wrap",
+        converter: Converter | None = None,
+        batch_sampler: BatchSampler | None = None,
+        shard: Shard | None = None,
+        on_error: OnError = "raise",
+        max_errors: int = 100,
+        on_resize: OnResize = "raise",
     ) -> None:
-        n_threads = usable_cpus() if n_threads is None else n_threads
+        n_threads = system.usable_cpus() if n_threads is None else n_threads
         self.n_threads = checks.whole("n_threads", n_threads, 1, checks.MAX_WORKERS)
         self.n_prefetch = checks.whole("n_prefetch", n_prefetch, 0, checks.MAX_PREFETCH)
         self.dataset_timeout = checks.timeout("dataset_timeout", dataset_timeout)
-        super().__init__(dataset, batch_size, repeat, shuffle, order_sampler, **options)
+        super().__init__(
+            dataset,
+            batch_size,
+            repeat,
+            shuffle,
+            order_sampler,
+            seed=seed,
+            last_batch=last_batch,
+            converter=converter,
+            batch_sampler=batch_sampler,
+            shard=shard,
+            on_error=on_error,
+            max_errors=max_errors,
+            on_resize=on_resize,
+        )
 
     def _make_executor(self, loader: Loader) -> Executor:
         return ThreadExecutor(loader, self.n_threads, self.n_prefetch)

@@ -1,4 +1,19 @@
-"""Takes a step of the cursor, and has an executor load its batch."""
+"""Takes a step of the cursor, and has an executor load its batch.
+
+::
+
+    cursor ── planner.step ──▶ spans ──▶ Task ── executor.load ──▶ Result
+                 │                                    ▲
+                 └── planner.forecast ──▶ guesses ────┘
+
+A batch may end one epoch and begin the next, and then has a span in each. There are two ways over
+that end. Mostly nothing happens there, so `_step` plans on and loads all spans as one task, and the
+guesses run ahead into the next epoch. If user code must run there, an epoch hook or a sampler
+beside threads, `_step_by_epoch` loads the old epoch's span, lets that code run, and loads the rest.
+
+`serve` repeats this while ``on_error="skip"`` leaves a batch empty. Nothing here moves the
+iterator: it gets the new cursor with the batch, so a call that Ctrl-C ends has changed nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +22,10 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.core import Span, Task
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.executors import Executor
 from chainer_ext.iterators._error_log import ErrorLog, give_up, served_indices
-from chainer_ext.ordering import Cursor, Planner, most_spares, with_spares
+from chainer_ext.ordering import Cursor, Planner, Span, Step, Task, most_spares, with_spares
 from chainer_ext.sources import Result
 
 _SPARES = 4  # Sent with each example at first. A task that needs more is run again.
@@ -27,8 +41,10 @@ class Pipeline:
     """What an iterator has while it is running. A copy or a pickle of it starts without one."""
 
     def __init__(self, executor: Executor, datasets: EpochGroup, errors: ErrorLog) -> None:
-        self.executor, self._loader = executor, executor.loader
-        self._datasets, self._errors = datasets, errors
+        self.executor = executor
+        self._loader = executor.loader
+        self._datasets = datasets
+        self._errors = errors
         self._convert = self._loader.options.converter is not None
         #: The dataset's length and revision, as the executor's workers know them.
         self._version: object = None
@@ -65,7 +81,7 @@ class Pipeline:
             return self._step_by_epoch(planner, cursor)
         step = planner.step(cursor)
         while step.ends_epoch:
-            step = planner.next_epoch(step, cursor.plan.dataset_size)
+            step = self._next_epoch(planner, step)
         if not step.spans:
             return Served(step.cursor, [], Result.failed(StopIteration()))
         guesses = _guesses(planner, step.cursor, True, self._convert)
@@ -88,7 +104,11 @@ class Pipeline:
             if not step.ends_epoch:
                 return Served(step.cursor, step.spans, self._join(parts, step.spans))
             self._datasets.catch_up(step.cursor.next_key.epoch)
-            step = planner.next_epoch(step, len(self._loader.dataset))
+            step = self._next_epoch(planner, step)
+
+    def _next_epoch(self, planner: Planner, step: Step) -> Step:
+        length = self._datasets.length(self._loader.dataset, step.cursor.next_key.epoch)
+        return planner.next_epoch(step, length)
 
     def _join(self, parts: list[Result], spans: list[Span]) -> Result:
         if len(parts) < 2:
@@ -106,6 +126,8 @@ class Pipeline:
         version = len(self._loader.dataset), datasets.members and datasets.revision()
         if version != self._version:
             executor.refresh()
+            if self._version is not None:
+                self._loader.holdings.accept_edits()
             self._version = version
         if executor.shares_generators:  # Threads cannot seed for ``prepare_epoch``, so we call it.
             try:

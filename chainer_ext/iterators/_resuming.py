@@ -9,34 +9,49 @@ import chainer
 import numpy
 from chainer.serializers import npz
 
-from chainer_ext.core import Dataset, SavedGenerator, Serializer, T, checks
+from chainer_ext import messages, objects, randomness
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.iterators._snapshot import Snapshot, damaged
 from chainer_ext.ordering import Cursor, Planner
+from chainer_ext.protocols import Serializer, T
+from chainer_ext.randomness import SavedGenerator
 
 
 class StatefulParts:
     """The user's objects whose state an iterator's snapshot holds."""
 
-    def __init__(self, sampler: Any, dataset: Dataset, datasets: EpochGroup) -> None:
+    def __init__(self, sampler: Any, length: Callable[[int], int], datasets: EpochGroup) -> None:
+        """`length` gives the dataset's length in an epoch."""
+        self.generators = []
         if type(sampler) is chainer.iterators.ShuffleOrderSampler:
             sampler = SavedGenerator(sampler._random)  # ChainerMN installs these.
+        elif sampler is not None:
+            found = objects.find(sampler, randomness.is_generator, objects.is_part_of_dataset)
+            readable = [x.value for x in found if not randomness.is_cupys(x.value)]
+            self.generators = list(map(SavedGenerator, readable))
         self.sampler = sampler if hasattr(sampler, "serialize") else None
-        self._dataset, self.datasets = dataset, datasets
+        self.datasets = datasets
+        self._length = length
 
     def serialize(self, serializer: Serializer) -> None:
         if self.sampler is not None:
             self.sampler.serialize(serializer["sampler"])
+        self._serialize_generators(serializer)
         self.datasets.serialize(serializer)
+
+    def _serialize_generators(self, serializer: Serializer) -> None:
+        for number, generator in enumerate(self.generators):
+            generator.serialize(serializer[f"sampler_generator{number}"])
 
     def _load_sampler(self, serializer: Serializer, saved: Snapshot) -> None:
         keys = ["sampler"]
         try:
+            self._serialize_generators(_KeyRecorder(serializer, "", keys))
             if self.sampler is not None:
                 self.sampler.serialize(_KeyRecorder(serializer["sampler"], "sampler/", keys))
         except Exception as error:
             # For a dataset of another size it is no damage, and `fit` says what happens.
-            if saved.cursor.plan.dataset_size == len(self._dataset):
+            if saved.cursor.plan.dataset_size == self._length(saved.cursor.key.epoch):
                 raise damaged(f"{keys[-1]}: {error}") from error
 
     def load(self, serializer: Serializer, saved: Snapshot, check: Callable[[], T]) -> T:
@@ -44,7 +59,9 @@ class StatefulParts:
         datasets = self.datasets
         if not saved.sampler_saved:
             self.sampler = None
-        if saved.datasets_saved != len(datasets.members):
+        if saved.generators_saved != len(self.generators):
+            self.generators = []
+        if saved.datasets_saved not in (len(datasets.members), datasets.n_wrapped):
             self.datasets = EpochGroup(None)  # Another kind of dataset: it only catches up.
         saved_values = {key: numpy.array(value) for key, value in npz.serialize(self).items()}
         attributes = [dict(vars(member)) for member in datasets.members]
@@ -76,7 +93,7 @@ def fit(saved: Snapshot, planner: Planner, size: int, on_resize: str) -> tuple[C
         )
         if on_resize == "raise":
             raise ValueError(f'{sizes}. With on_resize="restart_epoch", the epoch starts afresh')
-        checks.warn(f"{sizes}: epoch {cursor.epoch} starts afresh")
+        messages.warn(f"{sizes}: epoch {cursor.epoch} starts afresh")
         cursor = planner.start(cursor._replace(key=cursor.restarted_key), size)
         return cursor, min(previous, float(cursor.epoch))
     if not planner.batch_size and plan.cuts is None:
@@ -87,7 +104,7 @@ def fit(saved: Snapshot, planner: Planner, size: int, on_resize: str) -> tuple[C
             )
         return planner.start(cursor, size), previous
     cuts = None if planner.batch_size else plan.cuts
-    return cursor._replace(plan=planner.ordering.adopt(plan._replace(cuts=cuts), cursor)), previous
+    return cursor._replace(plan=planner.ordering.adopt(plan._replace(cuts=cuts))), previous
 
 
 class _KeyRecorder(chainer.Deserializer):  # type: ignore[misc]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import chainer
 
-from chainer_ext.iterators._base import ToggleableShuffling
+from chainer_ext.iterators._base import BaseIterator
 
 
-class ToggleableShufflingSerialIterator(ToggleableShuffling, chainer.iterators.SerialIterator):  # type: ignore[misc]
+class SerialIterator(BaseIterator, chainer.iterators.SerialIterator):  # type: ignore[misc]
     """Chainer's ``SerialIterator``, seeded, exactly resumable, with shuffling that can be toggled.
 
     Args:
-        dataset: Anything with ``__len__`` and ``__getitem__``.
+        dataset: Anything with ``__len__`` and ``__getitem__``, a frame, or a dict of columns.
         batch_size: The examples in a batch. It may be assigned later.
         repeat: If false, stops after one epoch.
         shuffle: If false, serves in index order until `start_shuffle`.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from chainer_ext.core import Array, EpochKey, EpochPlan, Indices, Serializer
-from chainer_ext.ordering import Cursor
+from chainer_ext.ordering import Cursor, EpochKey, EpochPlan
+from chainer_ext.protocols import Array, Indices, Serializer
 
-FORMAT = 2
+FORMAT = 3
 _PREFIX = "chainer_ext_"
 _NONE = numpy.empty(0, numpy.intp)
 
@@ -23,6 +23,8 @@ class Snapshot(NamedTuple):
     sampler_saved: bool = False
     datasets_saved: int = 0
     failed: Indices = _NONE
+    #: How many generators of the sampler lie beside these keys.
+    generators_saved: int = 0
 
 
 def _entries(snapshot: Snapshot) -> dict[str, object]:
@@ -46,6 +48,7 @@ def _entries(snapshot: Snapshot) -> dict[str, object]:
         "chainer_ext_sampled": cursor.plan.sampled,
         "chainer_ext_cuts": _NONE if cursor.plan.cuts is None else cursor.plan.cuts,
         "chainer_ext_failed": snapshot.failed,
+        "chainer_ext_generators_saved": snapshot.generators_saved,
     }
 
 
@@ -79,6 +82,8 @@ def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapsh
     version = _number(saved, "format", least=1) if is_ours else None
     if version == 1:
         saved.update(cuts=_NONE, failed=_NONE)  # All that format 2 added.
+    if version in (1, 2):
+        saved.update(generators_saved=numpy.asarray(0))  # All that format 3 added.
     elif is_ours and version != FORMAT:
         raise ValueError(
             f"the iterator's snapshot has format {version}, but this chainer_ext reads formats "
@@ -90,8 +95,14 @@ def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapsh
     if not is_ours:
         snapshot = Snapshot(_read_chainers(saved, current.cursor, has_sampler), previous)
     else:
-        attached = _flag(saved, "sampler_saved"), _number(saved, "datasets_saved")
-        snapshot = Snapshot(_read_ours(saved), previous, *attached, _indices(saved, "failed"))
+        snapshot = Snapshot(
+            _read_ours(saved),
+            previous,
+            _flag(saved, "sampler_saved"),
+            _number(saved, "datasets_saved"),
+            _indices(saved, "failed"),
+            _number(saved, "generators_saved"),
+        )
     _check_order(snapshot.cursor, has_sampler)
     return snapshot
 
@@ -201,5 +212,6 @@ def restart_epoch(entries: dict[str, Array], path: str, dataset_size: int) -> No
         "chainer_ext_epoch_size": dataset_size,
         "chainer_ext_cuts": _NONE,
         "chainer_ext_sampler_saved": False,
+        "chainer_ext_generators_saved": 0,
     }
     entries.update({path + key: numpy.asarray(value) for key, value in changes.items()})

@@ -10,6 +10,9 @@ from chainer_ext.ordering._samplers import (
     BlockShuffleOrderSampler,
     BucketOrderSampler,
     BufferShuffleOrderSampler,
+    Sampler,
 )
+from chainer_ext.ordering._settings import comparable, setting_names
 from chainer_ext.ordering._spares import most_spares, with_spares
+from chainer_ext.ordering._task import EpochKey, EpochPlan, Span, Task
 from chainer_ext.ordering._weighted import WeightedOrderSampler

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.core import EpochKey, EpochPlan, Indices
+from chainer_ext.ordering._task import EpochKey, EpochPlan
+from chainer_ext.protocols import Indices
 
 
 class Batches(NamedTuple):
@@ -24,8 +25,12 @@ class Batches(NamedTuple):
     def starts(self) -> Indices:
         return self.cuts - numpy.diff(self.cuts, prepend=0)
 
+    def copy(self) -> Batches:
+        return Batches(self.order.copy(), self.cuts)
+
     def split(self) -> list[Indices]:
-        return numpy.split(self.order, self.cuts)[:-1]
+        bounds = zip(self.starts.tolist(), self.cuts.tolist())
+        return [self.order[start:stop] for start, stop in bounds]
 
     def take(self, numbers: Indices) -> Batches:
         sizes = numpy.diff(self.cuts, prepend=0)[numbers]
@@ -53,8 +58,7 @@ class Cursor(NamedTuple):
 
     @property
     def epoch_detail(self) -> float:
-        size, order = self.plan[:2]
-        return self.epoch + self.current_position / ((size if order is None else len(order)) or 1)
+        return self.epoch + self.current_position / (self.plan.size or 1)
 
     @property
     def restarted_key(self) -> EpochKey:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import numpy
 
-from chainer_ext.core import Indices, checks
+from chainer_ext import messages
+from chainer_ext.protocols import Indices
 
 _CHUNK = 1 << 19
 
@@ -21,14 +22,15 @@ class Labels:
     def __init__(self, name: str, values: object) -> None:
         self._array = array = numpy.asarray(values)
         if array.ndim != 1 or not len(array):
-            raise ValueError(f"{name} must be a sequence of labels, not {checks.brief(values)}")
+            raise ValueError(f"{name} must be a sequence of labels, not {messages.brief(values)}")
         self._chunks = [slice(start, start + _CHUNK) for start in range(0, len(array), _CHUNK)]
         self._table = None
         if array.dtype.kind in "iu" and 0 <= array.min() <= array.max() < len(array):
             present = numpy.zeros(int(array.max()) + 1, bool)  # Small integers need no sort.
             for chunk in self._chunks:
                 present[array[chunk]] = True
-            self.names, self._table = numpy.flatnonzero(present), numpy.cumsum(present) - 1
+            self.names = numpy.flatnonzero(present)
+            self._table = present.cumsum(dtype=numpy.intp) - 1
             return
         try:
             found = [numpy.unique(array[chunk]) for chunk in self._chunks]

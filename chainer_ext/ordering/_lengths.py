@@ -7,9 +7,10 @@ import functools
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Array, Indices, checks
+from chainer_ext import checks, messages
 from chainer_ext.ordering._cursor import Batches
 from chainer_ext.ordering._samplers import SizedSampler
+from chainer_ext.protocols import Array, Indices
 
 _BUCKET = 1.04  # Lengths within this ratio count as alike, which pads about 2%.
 
@@ -28,6 +29,8 @@ class LengthBatchSampler(SizedSampler):
         longest_first: Serves the longest first instead, to run out of memory at once if at all.
     """
 
+    setting_names = ("max_tokens", "max_examples", "longest_first")
+
     def __init__(
         self,
         lengths: ArrayLike,
@@ -39,7 +42,7 @@ class LengthBatchSampler(SizedSampler):
         self.lengths = array = numpy.asarray(lengths)
         if array.ndim not in (1, 2) or array.dtype.kind not in "iuf" or 0 in array.shape[1:]:
             raise ValueError(
-                f"lengths must be numbers of shape (n,) or (n, k), not {checks.brief(array)}"
+                f"lengths must be numbers of shape (n,) or (n, k), not {messages.brief(array)}"
             )
         if array.size and not 0 <= array.min() <= array.max() < numpy.inf:
             raise ValueError("lengths must be finite and at least 0")
@@ -49,7 +52,7 @@ class LengthBatchSampler(SizedSampler):
         self.longest_first = longest_first
         self._limits()
         if max_tokens is not None and (count := numpy.count_nonzero(self._longest() > max_tokens)):
-            checks.warn(
+            messages.warn(
                 f"{count} examples are longer than max_tokens={max_tokens}, and each gets a batch "
                 "of its own"
             )
@@ -98,14 +101,19 @@ class LengthBatchSampler(SizedSampler):
             fitting = numpy.divide(tokens, lengths, dtype=numpy.float64)
         return numpy.clip(fitting, 1, examples, out=fitting).astype(numpy.intp)
 
+    def revise(self, batches: list[Indices]) -> list[Indices]:
+        """Divides each batch that is beyond the limits into even parts."""
+        if not batches:
+            return batches
+        joined = Batches.of(batches)
+        return Batches(joined.order, self._cuts_within_limits(joined)).split()
+
     def _cuts_within_limits(self, batches: Batches) -> Indices:
-        """The cuts, with each batch that is too large divided into even parts."""
-        if not len(batches.cuts):
-            return batches.cuts
         starts = batches.starts
         longest = numpy.maximum.reduceat(self._longest()[batches.order], starts)
         sizes = batches.cuts - starts
         parts = -(-sizes // self._capacity(longest))
+        # For each new batch, which part of its old batch it is: 1, 2, 3, 1, 1, 2, ...
         numbers = numpy.arange(1, parts.sum() + 1) - (parts.cumsum() - parts).repeat(parts)
         cuts: Indices = starts.repeat(parts) + numbers * sizes.repeat(parts) // parts.repeat(parts)
         return cuts
@@ -148,10 +156,12 @@ def _cut(starts: Indices, capacities: Indices, size: int) -> Indices:
     opened, room = 0, 0  # Where the open batch begins, and how many it may hold.
     for start, stop, capacity in zip(starts, [*starts[1:], size], capacities):
         if start - opened >= capacity:
-            cuts.append([opened := start])
+            opened = start
+            cuts.append([start])
         room = capacity if opened == start else min(room, capacity)
         if opened + room <= stop:
-            cuts.append(ends := numpy.arange(opened + room, stop + 1, capacity))
+            ends = numpy.arange(opened + room, stop + 1, capacity)
+            cuts.append(ends)
             opened, room = ends[-1], capacity
     if opened < size:
         cuts.append([size])

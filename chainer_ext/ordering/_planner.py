@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import NamedTuple
 
-from chainer_ext.core import EpochPlan, Span, checks
+from chainer_ext import checks
 from chainer_ext.ordering._cursor import Cursor
 from chainer_ext.ordering._orders import Ordering
+from chainer_ext.ordering._task import EpochPlan, Span
 
 
 class Step(NamedTuple):
@@ -44,6 +47,13 @@ class Planner(NamedTuple):
     def start(self, cursor: Cursor, dataset_size: int) -> Cursor:
         """Position 0 of a newly planned epoch, with the counters and the key of `cursor`."""
         return self._planned(cursor._replace(current_position=0, plan=EpochPlan(dataset_size)), 0)
+
+    def is_near_epoch_start(self, cursor: Cursor) -> bool:
+        """Whether the next step is the first after an epoch's end, or may run over one."""
+        if cursor.is_new_epoch or not cursor.current_position:
+            return True
+        reach = cursor.current_position + self.batch_size * self.n_ranks
+        return self.repeat and reach > cursor.plan.size
 
     def step(self, cursor: Cursor) -> Step:
         start, epoch, _, plan, key, shuffling, is_pinned = cursor
@@ -136,6 +146,21 @@ class Planner(NamedTuple):
             if step.ends_epoch or not step.spans:
                 return
             cursor = step.cursor
+
+    def batches_per_epoch(self, plan: EpochPlan) -> float:
+        """How many steps an epoch takes on this rank. Steps that span epochs make a fraction."""
+        if plan.cuts is not None:
+            batches = Fraction(len(plan.cuts))
+        else:
+            batches = Fraction(plan.size, self.batch_size)
+        if self.last_batch == "drop":
+            batches = Fraction(math.floor(batches))
+        elif self.last_batch == "short" or not self.repeat:
+            batches = Fraction(math.ceil(batches))
+        if not self.repeat:
+            return len(range(self.rank, int(batches), self.n_ranks))
+        steps = batches / self.n_ranks
+        return int(steps) if steps.denominator == 1 else float(steps)
 
     def check(self, cursor: Cursor) -> None:
         size = cursor.plan.size

@@ -6,7 +6,8 @@ import math
 
 import numpy
 
-from chainer_ext.core import Span, seeding
+from chainer_ext import randomness
+from chainer_ext.ordering._task import Span
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
@@ -26,7 +27,7 @@ def with_spares(span: Span, count: int) -> Span:
         stride += 1
     # Multiplying and shifting hashes all positions at once.
     mixed = (offsets + span.position).astype(numpy.uint64)
-    mixed += numpy.uint64(seeding.number("spares", *span.key))
+    mixed += numpy.uint64(randomness.number("spares", *span.key))
     for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         mixed *= numpy.uint64(factor)
         mixed ^= mixed >> numpy.uint64(31)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,9 +9,11 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext.core import Array, Indices, Serializer, checks, is_loading
+from chainer_ext import checks, messages
 from chainer_ext.ordering._labels import Labels
 from chainer_ext.ordering._samplers import SizedSampler
+from chainer_ext.protocols import Array, Indices, Serializer
+from chainer_ext.serializing import is_loading
 
 
 class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # type: ignore[misc]
@@ -24,6 +25,7 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
         replacement: Whether an epoch may draw an example more than once.
     """
 
+    setting_names = ("weights", "epoch_size", "replacement")
     _VALUES = "weights"
 
     def __init__(
@@ -49,8 +51,8 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
         if shares is not None:
             if odd := set(names.tolist()) ^ set(shares):
                 raise ValueError(
-                    f"shares must have the same keys as there are labels, but {checks.brief(odd)} "
-                    "occur in only one of them"
+                    f"shares must have the same keys as there are labels, but "
+                    f"{messages.brief(odd)} occur in only one of them"
                 )
             weights *= checks.weights("shares", [shares[name] for name in names.tolist()])
         return cls(weights[groups], epoch_size)
@@ -73,9 +75,6 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
                 f"{count} weights above 0"
             )
         return weights
-
-    def _stamp(self) -> int:
-        return zlib.crc32(self._weights.data)
 
     def __call__(self, current_order: Indices, current_position: int) -> Indices:
         # Checked again, as they may have been edited in place.

@@ -10,12 +10,18 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.core import Array, Example, Layout, checks, nests
+from chainer_ext import messages
+from chainer_ext.objects import Layout, nests
 from chainer_ext.packed._format import NUMBERS
+from chainer_ext.packed._values import plain_column, plain_copy
+from chainer_ext.protocols import Array, Example
 
 #: Names the example in a row of the batch, for an error.
 Where = Callable[[int], str]
 
+#: The form of Python's ints and floats, which may share a field.
+NUMBER = ("number",)
+_JSON_NUMBERS = {int, float, type(None)}
 _KINDS: dict[type, str] = {
     **{kind: kind.__name__ for kind in (bool, int, float, complex, str, bytes, list)},
     **{numpy.str_: "str", numpy.bytes_: "bytes", numpy.ndarray: "array", numpy.memmap: "array"},
@@ -35,12 +41,21 @@ class Chunk:
     pieces: list[Array]
     #: A row for each value that has a size. -1 stands for an axis that an empty list leaves open.
     shapes: Array | None = None
+    #: Names the first example that has a None, which stands as NaN if the field has floats.
+    missing: str | None = None
+    has_floats: bool = False
 
 
 def encode(examples: Sequence[Example], where: Where) -> Example:
     """A nest like the first example, with a `Chunk` in place of each value."""
-    chunks = (_encode(values, where) for _, values in columns(examples[0], examples, where))
-    return nests.map_leaves(lambda _: next(chunks), examples[0], is_value)
+    model = plain_copy(examples[0])
+    chunks = (_encode(values, where) for _, values in columns(model, examples, where))
+    return nests.map_leaves(lambda _: next(chunks), model, is_value)
+
+
+def size_of(chunks: Example) -> int:
+    """The bytes of the values in what `encode` has made."""
+    return sum(piece.nbytes for chunk in nests.leaves(chunks) for piece in chunk.pieces)
 
 
 def is_value(value: Example) -> bool:
@@ -52,11 +67,13 @@ def columns(
 ) -> Iterator[tuple[Example, Sequence[Example]]]:
     """Each leaf of the nest `model`, with what the `rows` have in its place."""
     layout = Layout.of(model)
+    rows = plain_column(rows)
     if layout.kind is None:
         yield model, rows
         return
-    for key in (key for key in layout.keys if type(key) not in (str, int)):
-        raise TypeError(f"{where(0)} has a key that is {show(key)}, not a string")
+    for key in layout.keys:
+        if type(key) not in (str, int):
+            raise TypeError(f"{where(0)} has a key that is {show(key)}, not a string")
     found = layout.columns([model, *rows])
     if found is None:
         odd = next(row for row, x in enumerate(rows) if layout.columns([model, x]) is None)
@@ -79,7 +96,7 @@ def show(value: Example) -> str:
     if type(value) is numpy.ndarray:
         return f"a ndarray of dtype {value.dtype} and shape {value.shape}"
     if type(value) is dict:
-        return f"a dict with keys {checks.brief(list(value))}"
+        return f"a dict with keys {messages.brief(list(value))}"
     return f"a tuple of {len(value)}" if type(value) is tuple else f"a {type(value).__name__}"
 
 
@@ -101,9 +118,15 @@ def _unstorable(example: str, what: str) -> TypeError:
 
 def _encode(values: Sequence[Example], where: Where) -> Chunk:
     first = values[0]
-    kind, *_ = form = _form(first)
-    is_alike = len(form) == 1 and len(set(map(type, values))) == 1
+    types = set(map(type, values))
+    if types <= _JSON_NUMBERS:
+        return _encode_numbers(values, types, where)
+    form = _form(first)
+    kind = form[0]
+    is_alike = len(form) == 1 and len(types) == 1
     for row, each in enumerate(map(_form, values[:1] if is_alike else values)):
+        if {type(first), type(values[row])} <= _JSON_NUMBERS:
+            continue  # The odd one comes later.
         if each != form or kind is None:
             raise unlike(where(row), values[row], show(first))
     chunk = Chunk(form, show(first), len(values), [])
@@ -119,10 +142,25 @@ def _encode(values: Sequence[Example], where: Where) -> Chunk:
         if first.nbytes < 4096:  # Small arrays are quicker to join than to write one by one.
             chunk.pieces = [numpy.concatenate(values, None, dtype=first.dtype)]
     else:
-        if kind == "int" and not -(2**63) <= min(values) <= max(values) < 2**63:
-            row = next(i for i, value in enumerate(values) if not -(2**63) <= value < 2**63)
-            raise TypeError(f"{where(row)} has an int beyond 64 bits")
         chunk.pieces = [numpy.array(values, NUMBERS.get(kind) or first.dtype)]
+    return chunk
+
+
+def _encode_numbers(values: Sequence[Example], types: set[type], where: Where) -> Chunk:
+    """JSON has one kind of number, so whole numbers among floats are floats, and None is NaN."""
+    chunk = Chunk(NUMBER, show(values[0]), len(values), [], has_floats=float in types)
+    if type(None) in types:
+        chunk.missing = where(list(values).index(None))
+    if types == {int}:
+        with suppress(OverflowError):
+            chunk.pieces = [numpy.array(values, "<i8")]
+            return chunk
+    for row, value in enumerate(values if int in types else ()):
+        if type(value) is int and not -(2**63) <= value < 2**63:
+            raise TypeError(f"{where(row)} has an int beyond 64 bits")
+        if type(value) is int and types != {int} and float(value) != value:
+            raise TypeError(f"{where(row)} has an integer that its field's floats would round")
+    chunk.pieces = [numpy.array(values, "<f8")]
     return chunk
 
 
@@ -133,10 +171,10 @@ def _encode_lists(chunk: Chunk, lists: Sequence[list[Any]], where: Where) -> Non
             chunk.pieces = [numpy.frombuffer(data, "<i8")]
             chunk.shapes = numpy.array([list(map(len, lists))], "<i8").T
             return
-    arrays = {row: _as_array(each, where(row)) for row, each in enumerate(lists) if each}
+    arrays = {row: _as_array(chunk, each, where(row)) for row, each in enumerate(lists) if each}
     for row, array in arrays.items():
         if chunk.shapes is None:
-            chunk.shapes = numpy.tile([0] + [-1] * (array.ndim - 1), (len(lists), 1)).astype("<i8")
+            chunk.shapes = empty_shapes(len(lists), array.ndim)
         if array.ndim != chunk.shapes.shape[1]:
             raise TypeError(f"{where(row)} has lists {array.ndim} deep, unlike those before it")
         chunk.shapes[row] = array.shape
@@ -147,16 +185,34 @@ def _encode_lists(chunk: Chunk, lists: Sequence[list[Any]], where: Where) -> Non
         ]
 
 
-def _as_array(numbers: list[Any], example: str) -> Array:
+def empty_shapes(count: int, axes: int) -> Array:
+    """Those of empty lists, which leave all but the first axis open."""
+    shapes = numpy.full((count, axes), -1, "<i8")
+    shapes[:, 0] = 0
+    return shapes
+
+
+def _as_array(chunk: Chunk, numbers: list[Any], example: str) -> Array:
     flat = numbers if nests.is_number_list(numbers) else list(nests.leaves(numbers))
-    with suppress(ValueError):  # The inner lists are of unequal lengths.
-        if nests.is_number_list(flat) and (array := numpy.array(numbers)).dtype.kind in "biufc":
-            may_round = array.dtype.kind in "fc" and (abs(array) >= 2**53).any()
-            pairs = zip(flat, array.ravel().tolist()) if may_round else ()
-            if any(isinstance(x, (int, numpy.integer)) and int(x) != y for x, y in pairs):
+    types = set(map(type, flat))
+    chunk.has_floats |= any(issubclass(each, (float, numpy.floating)) for each in types)
+    if type(None) in types:
+        chunk.missing = chunk.missing or example
+        numbers = nests.map_leaves(lambda x: numpy.nan if x is None else x, numbers)
+        flat = list(nests.leaves(numbers))
+    array = numpy.array(None)
+    if nests.is_number_list(flat):
+        with suppress(ValueError):  # The inner lists are of unequal lengths.
+            array = numpy.array(numbers)
+    if array.dtype.kind not in "biufc":
+        raise _unstorable(example, f"a list of other things, {messages.brief(numbers)}")
+    if array.dtype.kind in "fc" and (abs(array) >= 2**53).any():
+        for given, kept in zip(flat, array.ravel().tolist()):
+            if isinstance(given, (int, numpy.integer)) and int(given) != kept:
                 raise TypeError(f"{example} has an integer that {array.dtype} would round")
-            return array
-    raise _unstorable(example, f"a list of other things, {checks.brief(numbers)}")
+    if int in types and array.dtype.kind == "i":  # NumPy 1 gives 32 bits on Windows.
+        return array.astype("<i8")
+    return array
 
 
 def widen(array: Array, dtype: numpy.dtype[Any], example: str) -> Array:

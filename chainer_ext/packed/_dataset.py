@@ -9,8 +9,10 @@ from pathlib import Path
 import chainer
 import numpy
 
-from chainer_ext.core import Array, Example, Indices, Layout, checks, nests
+from chainer_ext import checks, messages
+from chainer_ext.objects import Layout, nests
 from chainer_ext.packed._format import Contents, open_folder
+from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.sources import SELECTORS, Copies, Selection
 
 
@@ -19,14 +21,19 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     Args:
         path: A folder that `pack` wrote. It is mapped into memory, and shared by all processes.
+
+    Attributes:
+        skipped: The indices in the source of the examples that ``on_error="skip"`` has left out.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._set_up(open_folder(Path(path).absolute()))
 
     def _set_up(self, contents: Contents) -> None:
-        self._structure, self._fields, self._length, self._origin = contents
-        structure, fields = contents[:2]
+        structure, fields, self._length, record = contents
+        self._structure = structure
+        self._fields = fields
+        self.skipped = list(record.skipped or ())
         layout = Layout.of(structure)
         is_flat = fields and list(layout.split(structure)) == list(range(len(fields)))
         self._layout = layout if is_flat else None
@@ -39,6 +46,13 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     def __len__(self) -> int:
         return self._length
+
+    def __repr__(self) -> str:
+        def show(number: int) -> str:
+            return self._fields[number].outline()
+
+        fields = nests.map_leaves(show, self._structure)
+        return f"<PackedDataset of {self._length:,} examples: {messages.brief(fields, 400)}>"
 
     def get_example(self, i: int) -> Example:
         index = checks.position(i, self._length)
@@ -70,7 +84,7 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             positions = range(len(layout.split(self._structure)))
             choices = (layout.keys or positions) if layout.kind else [None]
             raise ValueError(
-                f"field must be one of {checks.brief(list(choices))}, and hold no tuple or dict, "
+                f"field must be one of {messages.brief(list(choices))}, and hold no tuple or dict, "
                 f"but is {field!r}"
             ) from None
         view = values[:]

@@ -1,86 +1,155 @@
-"""Packs into a folder that appears whole or not at all."""
+"""Packs into a draft beside the folder, which takes the folder's place once it is whole."""
 
 from __future__ import annotations
 
 import errno
 import os
-import shutil
+import re
 import struct
-import tempfile
 import uuid
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy
 
-from chainer_ext.files import flush_folder
+from chainer_ext.packed import _format
 from chainer_ext.packed._dataset import PackedDataset
-from chainer_ext.packed._format import DESCRIPTION, Origin, describe, file_names
-from chainer_ext.packed._packer import HEADER, Packer
+from chainer_ext.packed._format import Record
+from chainer_ext.packed._packer import HEADER, Packer, Written
+from chainer_ext.systems import replace, system
+
+_BUFFER = 1 << 16
+
+
+class _DraftFile:
+    """A file that is open only while it is used, since an example may have a thousand fields."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._pending = bytearray()
+        self._position = 0
+
+    def write(self, data: Any) -> None:
+        self._position += len(data)
+        if len(self._pending) + len(data) < _BUFFER:
+            self._pending += data
+        else:
+            self.flush(data)
+
+    def flush(self, more: Any = b"") -> None:
+        with open(self.path, "ab") as file:
+            file.write(self._pending)
+            file.write(more)
+        self._pending.clear()
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        """Only for reading."""
+        self.flush()
+        self._position = position
+
+    def read(self, size: int) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self._position)
+            self._position += size
+            return file.read(size)
 
 
 class FolderPacker(Packer):
-    """The files have no names until the end, so even a process that is killed leaves nothing."""
+    """Use it in a ``with`` block. It replaces a pack that is at `path`."""
+
+    scratch: Path
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
-        self._refuse_existing()
-        self._draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-        #: The nearest folder that exists. Those below it are made at the end.
-        self._home = next(folder for folder in path.parents if folder.exists())
+        self._files: list[_DraftFile] = []
+        self._refuse_if_in_use()
+        self.scratch = _new_draft_name(path)
+
+    def __enter__(self) -> FolderPacker:
+        self.scratch.mkdir()
+        return self
 
     def __exit__(self, *exception: object) -> None:
-        super().__exit__()
-        shutil.rmtree(self._draft, ignore_errors=True)
+        _remove(self.scratch)
 
-    def _refuse_existing(self) -> None:
-        if os.path.lexists(self._path):
-            message = "pack does not overwrite; open it with PackedDataset(path), or delete it"
-            raise FileExistsError(errno.EEXIST, message, str(self._path))
+    def _new_file(self) -> _DraftFile:
+        self._files.append(_DraftFile(self.scratch / f"{len(self._files)}.part"))
+        return self._files[-1]
 
-    def _new_file(self) -> IO[bytes]:
-        try:
-            file = open(os.open(self._home, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")  # noqa: SIM115
-        except OSError:  # A network file system has no nameless files.
-            self._draft.mkdir(parents=True, exist_ok=True)
-            file = open(self._draft / uuid.uuid4().hex, "w+b")  # noqa: SIM115
-        return self._open_files.enter_context(file)
-
-    def scratch_file(self) -> IO[bytes]:
-        return self._open_files.enter_context(tempfile.TemporaryFile(dir=self._home))
-
-    def finish(self, origin: Callable[[], Origin | None]) -> PackedDataset:
-        written = [(writer.kind, writer.finish(self.length)) for writer in self._writers]
-        fields = [(kind, arrays[0].dtype, arrays[0].shape, len(arrays)) for kind, arrays in written]
-        description = describe(self._structure, fields, self.length, origin())
-        self._draft.mkdir(parents=True, exist_ok=True)
-        for number, (_, arrays) in enumerate(written):
-            for (file, dtype, shape), name in zip(arrays, file_names(number)):
-                file.seek(0)
-                file.write(_header(dtype, shape))
-                _flush(file)
-                if isinstance(file.name, int):
-                    os.link(f"/proc/self/fd/{file.name}", self._draft / name, src_dir_fd=file.name)
-                else:
-                    os.rename(file.name, self._draft / name)
-        self._open_files.close()
-        for unused in self._draft.glob("[0-9a-f]" * 32):
-            unused.unlink()
-        with open(self._draft / DESCRIPTION, "wb") as file:
-            file.write(description.encode())
-            _flush(file)
-        flush_folder(self._draft)
-        self._refuse_existing()
-        self._draft.rename(self._path)
-        flush_folder(self._path.parent)
+    def finish(self, record: Record) -> PackedDataset:
+        entries = []
+        for number, writer in enumerate(self._writers):
+            arrays = writer.finish(self.length)
+            for written, name in zip(arrays, _format.file_names(number)):
+                _complete(written, self.scratch / name)
+            _, dtype, shape = arrays[0]
+            entries.append(_format.entry_for(writer.kind, dtype, shape, len(arrays)))
+        for unused in self._files:
+            unused.path.unlink(missing_ok=True)
+        description = _format.description_for(self._structure, entries, self.length, record)
+        _format.write_description(self.scratch / _format.DESCRIPTION, description)
+        system.flush_folder(self.scratch)
+        if self._path.exists():
+            self._swap()
+        else:
+            replace(self.scratch, self._path)
+        system.flush_folder(self._path.parent)
         return PackedDataset(self._path)
 
+    def _swap(self) -> None:
+        """Jobs that have the old files mapped go on with them."""
+        self._refuse_if_in_use()
+        old = _new_draft_name(self._path)
+        replace(self._path, old)
+        replace(self.scratch, self._path)
+        for path in list(old.iterdir()):
+            if not _format.is_own_file(path.name):  # Such as a vocabulary that the user keeps here.
+                replace(path, self._path / path.name)
+        _remove(old)
 
-def _flush(file: IO[bytes]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+    def _refuse_if_in_use(self) -> None:
+        if any(map(system.is_in_use, self._path.glob("*.npy"))):
+            raise PermissionError(
+                errno.EACCES,
+                "the pack is to be replaced, but this system cannot do so while it is open: end "
+                "the programs that use it, delete this program's PackedDataset of it, or give "
+                "another path",
+                str(self._path),
+            )
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that killed jobs have left. The caller must hold the folder's lock."""
+    for name in os.listdir(folder.parent):
+        if re.fullmatch(re.escape(f".{folder.name}.") + "[0-9a-f]{32}", name):
+            _remove(folder.with_name(name))
+
+
+def _new_draft_name(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+
+
+def _remove(draft: Path) -> None:
+    """Leaves what is not ours. What cannot be removed now is left to the next pack."""
+    with suppress(OSError):
+        for name in filter(_format.is_own_file, os.listdir(draft)):
+            (draft / name).unlink()
+        draft.rmdir()
+
+
+def _complete(written: Written, path: Path) -> None:
+    """Makes a .npy file of it, on the disk."""
+    written.file.flush()
+    with open(written.file.path, "r+b") as file:
+        file.write(_header(written.dtype, written.shape))
+        file.flush()
+        system.flush_file(file.fileno())
+    replace(written.file.path, path)
 
 
 def _header(dtype: numpy.dtype[Any], shape: tuple[int, ...]) -> bytes:

@@ -1,59 +1,73 @@
-"""Packs a dataset that has an index, through one of our iterators."""
+"""Packs a dataset that has an index."""
 
 from __future__ import annotations
 
-import sys
-from typing import Any
+import functools
 
-from chainer_ext.core import Dataset, progress_bar
-from chainer_ext.iterators import (
-    MultiprocessIterator,
-    SerialIterator,
-    ToggleableShuffling,
-    fingerprint,
-)
-from chainer_ext.packed._chunks import encode
+import numpy
+
+from chainer_ext.iterators import ErrorLog
+from chainer_ext.messages import progress_bar
+from chainer_ext.packed._chunks import encode, size_of
+from chainer_ext.packed._comparison import Comparison
 from chainer_ext.packed._format import Origin
+from chainer_ext.packed._origins import sketch
 from chainer_ext.packed._packer import Packer
+from chainer_ext.packed._values import plain_copy
+from chainer_ext.protocols import Dataset, Indices
+from chainer_ext.reading import Reader, sample, workers_for
 
+# The batches decide a dataset's random draws, which a stored pack is compared with. So the rule for
+# their sizes must stay as it is.
 _BATCH_BYTES = 4 << 20
 _FIRST = 4  # The examples in the first batch. Later ones are sized by what that shows.
-
-
-def is_indexed(dataset: object) -> bool:
-    torch = sys.modules.get("torch.utils.data")  # Its streams inherit a `__getitem__` that raises.
-    is_stream = torch is not None and isinstance(dataset, torch.IterableDataset)
-    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream
+_MAX_ERRORS = 100  # As for an iterator.
 
 
 class IndexedCorpus:
     def __init__(self, dataset: Dataset, n_processes: int | None, on_error: str) -> None:
-        options: dict[str, Any] = {"seed": 0, "on_error": on_error}
-        self._iterator: ToggleableShuffling = (
-            SerialIterator(dataset, _FIRST, False, False, **options)
-            if n_processes == 0
-            else MultiprocessIterator(dataset, _FIRST, False, False, n_processes, **options)
+        self._dataset = dataset
+        self._n_processes = n_processes
+        self._on_error = on_error
+
+    def pour(self, target: Packer | Comparison, seed: int, title: str) -> list[int]:
+        """Returns the indices of the examples that it has left out."""
+        total = len(self._dataset)
+        errors = ErrorLog(self._on_error, _MAX_ERRORS, set())
+        skipped: list[int] = []
+        reader = Reader(
+            self._dataset,
+            None,
+            _FIRST,
+            seed=seed,
+            workers=workers_for(self._dataset, self._n_processes),
+            tolerates_errors=self._on_error == "skip",
+            copy=plain_copy,
         )
-        self._iterator._draw_as_rank_0()
-        self._iterator.set_epoch(0)  # So that reading it ends no epoch of the dataset.
-
-    def pour(self, packer: Packer) -> None:
-        iterator: Any = self._iterator
-        total = len(iterator.dataset)
-
-        def where(row: int) -> str:
-            return f"the example at index {indices[row]}"
-
-        with iterator, progress_bar("pack", total) as bar:
-            for batch in iterator:
-                before, indices = packer.size, iterator.indices
-                packer.append(encode(list.copy(batch), where), len(batch), where)
-                bar.update(indices[-1] + 1 - bar.n)
-                fitting = len(batch) * _BATCH_BYTES // (packer.size - before + 1)
+        with reader, progress_bar(title, total) as bar:
+            for indices, batch, bad_examples in reader:
+                bar.update(len(indices))
+                if failure := errors.excess(bad_examples):
+                    raise failure.error
+                errors.record(bad_examples)
+                left_out = [int(bad.dataset_index) for bad in bad_examples]
+                skipped += left_out
+                if not batch:
+                    continue
+                where = functools.partial(_name, numpy.setdiff1d(indices, left_out, True))
+                chunks = encode(list.copy(batch), where)
+                target.append(chunks, len(batch), where)
+                fitting = len(batch) * _BATCH_BYTES // (size_of(chunks) + 1)
                 size = max(min(fitting, 2048, total // 16), 1)
                 if not size / 4 <= len(batch) <= size * 4:  # A change drops what was loaded ahead.
-                    iterator.batch_size = size
+                    reader.batch_size = size
+        return skipped
 
     def origin(self) -> Origin:
-        found = fingerprint(self._iterator)
-        return Origin(name=f"{found['length']} examples", examples=found["examples"])
+        total = len(self._dataset)
+        (examples,) = sample(self._dataset, total, sketch)
+        return Origin(name=f"{total} examples", examples=examples)
+
+
+def _name(indices: Indices, row: int) -> str:
+    return f"the example at index {indices[row]}"

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Union
+from typing import Any, Literal
 
-from chainer_ext.core import Example, checks
-from chainer_ext.files import locked
-from chainer_ext.iterators import summaries_differ
+import numpy
+
+from chainer_ext import checks, messages, randomness
+from chainer_ext.packed import _cache
 from chainer_ext.packed._dataset import PackedDataset
-from chainer_ext.packed._folder_packer import FolderPacker
-from chainer_ext.packed._indexed import IndexedCorpus, is_indexed
+from chainer_ext.packed._format import Version
+from chainer_ext.packed._indexed import IndexedCorpus
 from chainer_ext.packed._packer import Packer
-from chainer_ext.packed._streams import IterableCorpus, StreamedCorpus
-from chainer_ext.sources import as_column
+from chainer_ext.packed._streams import FileCorpus, StreamCorpus
+from chainer_ext.protocols import Example
+from chainer_ext.sources import as_dataset, is_indexed
 
-_Corpus = Union[IndexedCorpus, StreamedCorpus]
 
-
+@checks.known_keywords
 def pack(
     dataset: Any,
     path: str | os.PathLike[str] | None = None,
@@ -27,72 +29,74 @@ def pack(
     n_processes: int | None = None,
     read: Callable[[Any], Iterable[Example]] | None = None,
     exist_ok: bool = False,
-    on_error: str = "raise",
+    on_error: Literal["raise", "skip"] = "raise",
+    version: int | float | str | None = None,
+    seed: int | None = None,
 ) -> PackedDataset:
     """Reads `dataset` once, and keeps its examples as flat columns.
 
-    Examples are arrays, numbers, lists of numbers, strings and bytes, alone or in tuples or dicts.
+    Examples are arrays, pictures, numbers, lists of numbers, strings and bytes, alone or in tuples
+    or mappings.
 
     Args:
-        dataset: An indexed dataset, which workers read; any other iterable, which this process
-            reads; or, with `read`, a list of files or of anything else.
+        dataset: Whatever `make_iterators` takes, which workers read; any other iterable, which this
+            process reads; or, with `read`, a list of files or of anything else.
         path: A folder to write. None keeps the columns in memory.
         n_processes: By default, one for each usable CPU. 0 reads in this process.
-        read: Yields the examples of one item of `dataset`. Workers read the items side by side.
-        exist_ok: Opens the folder if it is there, and raises a ``ValueError`` if it was packed
-            from something else. Of several jobs, one builds it and the others wait.
+        read: Gives an iterator or a list of the examples of one item of `dataset`. Workers read
+            the items side by side.
+        exist_ok: Opens the folder if it is there. Without a `version`, the source is first compared
+            with it in full, and a difference is a ``ValueError``. Of several jobs, one builds it
+            and the others wait.
         on_error: ``"skip"`` leaves out an example of an indexed dataset that raises.
+        version: A number or a string that you change whenever the data or its code does. Under
+            `exist_ok`, a folder of this version opens at once, and one of another is replaced.
+        seed: Fixes the source's random draws. None draws one number from ``numpy.random``.
     """
     if n_processes is not None:
         n_processes = checks.whole("n_processes", n_processes, 0, checks.MAX_WORKERS)
     checks.one_of("on_error", on_error, ("raise", "skip"))
+    version = _checked_version(version)
     corpus = _corpus(dataset, read, n_processes, on_error)
+    # Also if the folder is only opened, so that the script's later draws are the same either way.
+    number = randomness.resolve_seed(seed)
     if path is None:
-        return _build(corpus, Packer())
-    folder = Path(path).absolute()
+        return _cache.build(corpus, Packer(), number, None)
     if not exist_ok:
-        return _build(corpus, FolderPacker(folder))
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with locked(folder.with_name(f".{folder.name}.lock")):
-            try:
-                return _build(corpus, FolderPacker(folder))
-            except OSError:
-                if not folder.exists():  # If it does, another job has built it meanwhile.
-                    raise
-    packed = PackedDataset(folder)
-    if _is_stale(packed, corpus):
-        raise ValueError(f"{folder} was packed from other data: delete it, or give another path")
-    return packed
+        return _cache.build_new(corpus, Path(path).absolute(), number, version)
+    return _cache.open_or_build(corpus, Path(path).resolve(), number, seed is not None, version)
 
 
-def _is_stale(packed: PackedDataset, corpus: _Corpus) -> bool:
-    """A folder of format 1 has no origin, and neither has a corpus that can be read only once."""
-    if not (then := packed._origin) or not (now := corpus.origin()):
-        return False
-    return then["name"] != now["name"] or summaries_differ(then["examples"], now["examples"])
+def _checked_version(version: object) -> Version | None:
+    version = version.item() if isinstance(version, numpy.generic) else version
+    if version is None or isinstance(version, str):
+        return version
+    if (
+        isinstance(version, (int, float))
+        and not isinstance(version, bool)
+        and abs(version) < math.inf
+    ):
+        return version
+    raise TypeError(f"version must be a number or a string, not {messages.brief(version)}")
 
 
-def _corpus(dataset: Any, read: Any, n_processes: int | None, on_error: str) -> _Corpus:
-    dataset = as_column("dataset", dataset) if read is None else dataset
-    if read is None and is_indexed(dataset):
-        return IndexedCorpus(dataset, n_processes, on_error)
+def _corpus(dataset: Any, read: Any, n_processes: int | None, on_error: str) -> _cache.Corpus:
+    if read is None:
+        dataset = as_dataset("dataset", dataset)
+        if is_indexed(dataset):
+            return IndexedCorpus(dataset, n_processes, on_error)
     if on_error == "skip":
         raise ValueError('on_error="skip" needs an indexed dataset: catch errors where you read')
     if read is None and isinstance(dataset, Iterable):
-        return IterableCorpus(dataset)
+        return StreamCorpus(dataset)
     if read is None:
-        raise TypeError(f"dataset must be indexed or iterable, but is {checks.brief(dataset)}")
+        raise TypeError(f"dataset must be indexed or iterable, but is {messages.brief(dataset)}")
     if isinstance(dataset, (str, bytes)) or not isinstance(dataset, Iterable):
-        raise TypeError(f"with read=, dataset must be a list of items, not {checks.brief(dataset)}")
-    if not (items := list(dataset)):
+        raise TypeError(
+            f"with read=, dataset must be a list of items, not {messages.brief(dataset)}. For the "
+            "files of a folder, give sorted(Path(folder).glob('*'))"
+        )
+    items = list(dataset)
+    if not items:
         raise ValueError("dataset is empty, so there is nothing to pack")
-    return StreamedCorpus(items, checks.callable_or_none("read", read), n_processes)
-
-
-def _build(corpus: _Corpus, packer: Packer) -> PackedDataset:
-    with packer:
-        corpus.pour(packer)
-        if not packer.length:
-            raise ValueError("dataset is empty, so there is nothing to pack")
-        return packer.finish(corpus.origin)
+    return FileCorpus(items, checks.callable_or_none("read", read), n_processes)

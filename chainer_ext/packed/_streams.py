@@ -2,142 +2,175 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
-import math
 import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from chainer_ext.core import Example, Scope, call_user_code, checks, nests, progress_bar
-from chainer_ext.executors import usable_cpus
-from chainer_ext.iterators import MultiprocessIterator, summaries_differ, summarize
-from chainer_ext.packed._chunks import Where, encode
+from chainer_ext import messages
+from chainer_ext.messages import progress_bar
+from chainer_ext.objects import nests
+from chainer_ext.packed._chunks import Where, encode, size_of
+from chainer_ext.packed._comparison import Comparison, Difference
 from chainer_ext.packed._format import Origin
+from chainer_ext.packed._origins import sketch
 from chainer_ext.packed._packer import Packer
-from chainer_ext.sources import RefillGuard, SharedTables
+from chainer_ext.packed._values import plain_copy
+from chainer_ext.protocols import Example, T
+from chainer_ext.randomness import HeldGenerators
+from chainer_ext.reading import Reader, summarize, workers_for
+from chainer_ext.scopes import Scope, background, call_user_code
+from chainer_ext.sources import Holdings
 
 _STREAM_BYTES = 1 << 19  # Of a batch's values. As Python's objects they take several times that.
 _FIRST = 4  # The examples in the first batch. Later ones are sized by what that shows.
-
 
 #: Takes what `encode` has made of a batch, and its number of examples.
 _Deliver = Callable[[Example, int], object]
 
 
-class StreamedCorpus:
-    """The examples that ``read(item)`` yields, item after item."""
+class FileCorpus:
+    """The examples that ``read(item)`` yields, item after item. To workers it is a dataset."""
 
     def __init__(
         self, items: list[Any], read: Callable[[Any], Iterable[Example]], n_processes: int | None
     ) -> None:
-        self._items, self._read = items, read
-        self._n_processes = min(usable_cpus() if n_processes is None else n_processes, len(items))
-        #: The summaries of the first examples, once they have been read.
-        self._first: list[Any] | None = None
-        #: The files in which workers leave what they have read, one for each item under way.
-        self._spools: list[str] = []
+        self._items = items
+        self._read = read
+        self._n_processes = n_processes
+        self._seed = 0
+        self._scratch: Path | None = None
+        #: The generators that `read` holds, and the process that has found them.
+        self._held: tuple[int, HeldGenerators] | None = None
 
     def _of(self, number: int) -> str:
         """Names an item at the end of a message."""
-        return f" of item {number}, {checks.brief(self._items[number], 400)}"
+        return f" of item {number}, {messages.brief(self._items[number], 400)}"
 
     def _where(self, number: int, start: int) -> Where:
         return lambda row: f"the example at index {start + row}{self._of(number)}"
 
-    def _run(self, number: int, deliver: _Deliver | None) -> list[Any]:
-        """Reads an item, or without `deliver` only its first examples. Returns their summaries."""
-        scope = Scope("stream", (number,), 0, 0)
-        scope.offset = 0
-        guard, count = RefillGuard(None, SharedTables(), math.inf), 0
+    def _examples(self, number: int) -> Iterator[Example]:
+        """Each is copied before the next is asked for, since a reader may refill its memory."""
+        found = self._read(self._items[number])
+        if not isinstance(found, (Iterator, list)):
+            raise TypeError(
+                f"read must give an iterator or a list of examples, but has given "
+                f"{messages.brief(found)}. If that is one example, return [it], and if it holds "
+                "several, iter(it)"
+            )
+        return map(plain_copy, found)
 
-        def run() -> list[Any]:
+    def _seeded(self, number: int, seed: int, function: Callable[[], T]) -> T:
+        if self._held is None or self._held[0] != os.getpid():
+            self._held = os.getpid(), Holdings(read=self._read).generators
+        key = (seed, number) if seed else (number,)  # Packs of format 2 were drawn without a seed.
+        scope = Scope("stream", key, 0, 0, self._held[1])
+        scope.offset = 0
+        background.wait()
+        return call_user_code(scope, function)
+
+    def _run(self, number: int, deliver: _Deliver) -> None:
+        """Reads an item."""
+        count = 0
+
+        def run() -> None:
             nonlocal count
-            examples, size, first = iter(self._read(self._items[number])), _FIRST, list[Any]()
-            while batch := guard.collect(islice(examples, size), scope):
-                first = summarize(batch) if number == count == 0 else first
-                if deliver is None:
-                    break
+            examples = self._examples(number)
+            size = _FIRST
+            while batch := list(islice(examples, size)):
                 chunks = encode(batch, self._where(number, count))
                 deliver(chunks, len(batch))
                 count += len(batch)
-                taken = sum(x.nbytes for chunk in nests.leaves(chunks) for x in chunk.pieces)
-                size = max(min(len(batch) * _STREAM_BYTES // (taken + 1), 2 * size, 512), 1)
-            return first
+                fitting = len(batch) * _STREAM_BYTES // (size_of(chunks) + 1)
+                size = max(min(fitting, 2 * size, 512), 1)
 
         try:
-            return call_user_code(scope, run)
+            self._seeded(number, self._seed, run)
         except Exception as error:
-            checks.add_note(error, f"after {count} or more examples{self._of(number)}")
+            if not isinstance(error, Difference):
+                messages.add_note(error, f"after {count} or more examples{self._of(number)}")
             raise
 
     def __len__(self) -> int:
         return len(self._items)
 
-    def __getitem__(self, number: int) -> list[Any]:
-        """What a worker does with an item."""
-        with open(self._spools[number % len(self._spools)], "r+b") as spool:
-            first = self._run(int(number), lambda *batch: pickle.dump(batch, spool, 5))
-            pickle.dump(None, spool)
-        return first
+    def __getitem__(self, number: int) -> Path | list[tuple[Example, int]]:
+        """What a worker does with an item. On the disk, memory stays flat however large that is."""
+        if self._scratch is None:
+            batches: list[Any] = []
+            self._run(int(number), lambda *batch: batches.append(batch))
+            return batches
+        path = self._scratch / f"{number}.spool"
+        with open(path, "wb") as spool:
+            self._run(int(number), lambda *batch: pickle.dump(batch, spool, 5))
+        return path
 
-    def pour(self, packer: Packer) -> None:
+    def pour(self, target: Packer | Comparison, seed: int, title: str) -> list[int]:
         def deliver(chunks: Example, length: int) -> None:
-            packer.append(chunks, length, self._where(number, packer.length - start))
-            bar.set_postfix(examples=packer.length, refresh=False)
+            target.append(chunks, length, self._where(number, target.length - start))
+            bar.set_postfix(examples=target.length, refresh=False)
 
-        with progress_bar("pack", len(self), "file") as bar, ExitStack() as workers:
-            run = self._start_workers(packer, workers) if self._n_processes else self._run
+        self._seed = seed
+        self._scratch = target.scratch
+        with progress_bar(title, len(self), "file") as bar, ExitStack() as stack:
+            run = self._start_workers(stack) or self._run
             for number in range(len(self)):
-                start = packer.length
-                first = run(number, deliver)
-                self._first = first if number == 0 else self._first
+                start = target.length
+                run(number, deliver)
                 bar.update()
+        return []
 
-    def _start_workers(
-        self, packer: Packer, stack: ExitStack
-    ) -> Callable[[int, _Deliver], list[Any]]:
+    def _start_workers(self, stack: ExitStack) -> Callable[[int, _Deliver], None] | None:
         """Returns what stands for `_run`, to be called for each item in turn."""
-        ahead = 2 * self._n_processes  # The most items that the iterator loads ahead.
-        spools = [packer.scratch_file() for _ in range(ahead + 2)]
-        self._spools = [f"/proc/{os.getpid()}/fd/{spool.fileno()}" for spool in spools]
-        iterator = MultiprocessIterator(
-            self, 1, False, False, self._n_processes, ahead, dataset_timeout=None, seed=0
+        workers = workers_for(self, self._n_processes)
+        if workers is None:
+            return None
+        count = min(workers.n_workers, len(self))
+        workers = workers._replace(n_workers=count)
+        reader = Reader(
+            self, None, 1, workers=workers, copy=_same, timeout=None, prefetch=2 * count
         )
-        stack.enter_context(iterator)
+        return functools.partial(self._receive, iter(stack.enter_context(reader)))
 
-        def run(number: int, deliver: _Deliver) -> list[Any]:
-            try:
-                (first,) = iterator.next()
-            except RuntimeError as error:  # Such as that of a worker that has died.
-                checks.add_note(error, f"while loading the examples{self._of(number)}")
-                raise
-            with open(self._spools[number % len(spools)], "r+b") as spool:
-                while batch := pickle.load(spool):
-                    deliver(*batch)
-                spool.truncate(1)  # Truncating it to nothing would make ext4 write it to the disk.
-            return first  # type: ignore[no-any-return]
-
-        return run
-
-    def _name(self) -> str:
-        digest = hashlib.sha256()
-        for leaf in (leaf for item in self._items for leaf in nests.leaves(item)):
-            is_file = isinstance(leaf, (str, os.PathLike)) and os.path.isfile(leaf)
-            digest.update(repr((summarize([leaf]), is_file and os.path.getsize(leaf))).encode())
-        return digest.hexdigest()
+    def _receive(self, readings: Iterator[Any], number: int, deliver: _Deliver) -> None:
+        try:
+            (result,) = next(readings).batch
+        except RuntimeError as error:  # Such as that of a worker that has died.
+            messages.add_note(error, f"while loading the examples{self._of(number)}")
+            raise
+        if isinstance(result, list):
+            for batch in result:
+                deliver(*batch)
+            return
+        with open(result, "rb") as spool:
+            while spool.peek(1):
+                deliver(*pickle.load(spool))
+        result.unlink()
 
     def origin(self) -> Origin | None:
-        first = self._first
-        if first is None:
-            first, again = self._run(0, None), self._run(0, None)
-            first = [] if summaries_differ(first, again) else first
-        return Origin(name=self._name(), examples=first)
+        digest = hashlib.sha256()
+        for leaf in nests.leaves(self._items):
+            digest.update(repr(summarize([leaf])).encode())
+            if isinstance(leaf, (str, bytes, os.PathLike)) and os.path.exists(leaf):
+                status = os.stat(leaf)
+                digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+        examples = []
+        if not isinstance(self._items[0], Iterator):  # Reading would use it up.
+            examples = self._seeded(0, 0, lambda: sketch(list(islice(self._examples(0), _FIRST))))
+        return Origin(name=digest.hexdigest(), examples=examples)
 
 
-class IterableCorpus(StreamedCorpus):
+def _same(result: T) -> T:
+    return result
+
+
+class StreamCorpus(FileCorpus):
     """One iterable, read in this process."""
 
     def __init__(self, examples: Iterable[Example]) -> None:
@@ -146,17 +179,15 @@ class IterableCorpus(StreamedCorpus):
     def _of(self, number: int) -> str:
         return ""
 
-    def _name(self) -> str:
-        return "stream"
-
-    def pour(self, packer: Packer) -> None:
+    def pour(self, target: Packer | Comparison, seed: int, title: str) -> list[int]:
         def deliver(chunks: Example, length: int) -> None:
-            packer.append(chunks, length, self._where(0, packer.length))
+            target.append(chunks, length, self._where(0, target.length))
             bar.update(length)
 
-        with progress_bar("pack", None) as bar:
-            self._first = self._run(0, deliver)
+        self._seed = seed
+        with progress_bar(title, None) as bar:
+            self._run(0, deliver)
+        return []
 
-    def origin(self) -> Origin | None:
-        is_one_shot = self._first is None and isinstance(self._items[0], Iterator)
-        return None if is_one_shot else super().origin()
+    def origin(self) -> None:
+        """Nothing can be told without using the stream up."""

@@ -14,7 +14,8 @@ import numpy
 from chainer import datasets
 
 from chainer_ext.batching import is_plain
-from chainer_ext.core import Array, Dataset, Indices, Layout
+from chainer_ext.objects import Layout
+from chainer_ext.protocols import Array, Dataset, Indices
 from chainer_ext.sources._selection import ColumnSelection, Joined, Selection, Views
 
 _BARE, _TUPLE = Layout(None), Layout(tuple)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import numpy
 
+from chainer_ext import checks
 from chainer_ext.batching import check_bounds, gather, is_plain
-from chainer_ext.core import Array, Example, Indices, Layout, checks
+from chainer_ext.objects import Layout
+from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.sources._columns import SELECTORS
+from chainer_ext.sources._hdf5 import reduce_hdf5
 from chainer_ext.sources._selection import Copies, Selection
 
 _CHUNK_CACHE = 1 << 20  # The bytes of chunks that HDF5 keeps by default.
@@ -50,7 +53,8 @@ class Frame(LazyColumn):
     def __init__(self, name: str, columns: list[tuple[object, Array]]) -> None:
         if not columns or any(column.ndim != 1 for _, column in columns):
             raise ValueError(f"{name} must have one or more columns, each with one value a row")
-        self._columns, dtypes = [x for _, x in columns], {x.dtype for _, x in columns}
+        self._columns = [column for _, column in columns]
+        dtypes = {column.dtype for column in self._columns}
         self._labels = [label for label, _ in columns]
         super().__init__(len(self._columns[0]))
         kinds = {dtype.kind for dtype in dtypes}
@@ -59,13 +63,17 @@ class Frame(LazyColumn):
         if kinds & set("mM") and len(kinds) > 1 and "O" not in kinds:
             raise ValueError(f"the columns of {name} have no common dtype: {dtypes}")
         self._dtype = numpy.dtype(object) if "O" in kinds else numpy.result_type(*dtypes)
-        for label, column in columns:
+        self._name = name
+
+    def refuse_rounding(self) -> None:
+        """Raises if a row cannot hold the values of its columns."""
+        for label, column in self.labelled_columns():
             if column.dtype.kind in "iu" and self._dtype.kind in "fc":
                 large = column[(column > 2**53) | (column < -(2**53))].tolist()
                 if any(float(number) != number for number in large):
-                    checks.warn(
-                        f"{name}[{label!r}] has integers that the frame's common dtype, "
-                        f"{self._dtype}, rounds: pass the columns as a tuple or a dict"
+                    raise ValueError(
+                        f"{self._name}[{label!r}] has integers that the frame's common dtype, "
+                        f"{self._dtype}, would round: drop that column, or pass a dict of columns"
                     )
 
     def labelled_columns(self) -> list[tuple[object, Array]]:
@@ -96,6 +104,12 @@ class LazyArray(LazyColumn):
         super().__init__(array.shape[0])
         self._name, self._array = name, array
 
+    def __getitem__(self, index: int | slice) -> Example:
+        if isinstance(index, slice):
+            return super().__getitem__(index)
+        row = checks.position(index, self._length)
+        return self._read(slice(row, row + 1))[0]
+
     def take(self, rows: Indices) -> Array:
         wanted, places = numpy.unique(rows, return_inverse=True)  # HDF5 reads in ascending order.
         first, last = (int(wanted[0]), int(wanted[-1])) if len(wanted) else (0, -1)
@@ -108,12 +122,7 @@ class LazyArray(LazyColumn):
         return numpy.concatenate([self._read(slice(row, row + 1)) for row in rows.tolist()])
 
     def _read(self, rows: slice | Indices) -> Array:
-        found = self._array[rows]
-        if numpy.ma.is_masked(found):
-            if found.dtype.kind != "f":
-                raise ValueError(f"{self._name} has nulls, which only a column of floats can hold")
-            found = found.filled(numpy.nan)
-        return numpy.asarray(found)
+        return numpy.asarray(unmasked(self._name, self._array[rows]))
 
 
 class HDF5Array(LazyArray):
@@ -129,20 +138,43 @@ class HDF5Array(LazyArray):
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        """h5py's datasets cannot be pickled, so the file is opened again."""
-        file = self._array.file
-        file.flush()
-        path = os.path.abspath(file.filename)
-        if file.driver == "sec2":  # The kernel knows where it is now, should it have been moved.
-            path = os.readlink(f"/proc/self/fd/{file.id.get_vfd_handle()}")
-        return _reopen, (self._name, type(file), path, self._array.name)
+        return _reopened, (self._name, *reduce_hdf5(self._array))
 
 
-def _reopen(name: str, open_file: Any, path: str, key: str) -> HDF5Array:
-    try:  # The trainer holds the file's lock.
-        return HDF5Array(name, open_file(path, "r", locking=False)[key])
-    except OSError:  # The script has opened it in this process too, and HDF5 wants the same flags.
-        return HDF5Array(name, open_file(path, "r")[key])
+def _reopened(name: str, reopen: Callable[..., Any], arguments: tuple[object, ...]) -> HDF5Array:
+    return HDF5Array(name, reopen(*arguments))
+
+
+class UnmaskedRows:
+    """Serves an array of a library that we do not know, such as netCDF4, one row at a time.
+
+    It may be a user's dataset that only looks like an array, so it is read as a dataset is.
+    """
+
+    def __init__(self, name: str, array: Any) -> None:
+        self._name, self._array = name, array
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, index: Any) -> Example:
+        row = self._array[index]
+        if row is numpy.ma.masked:  # This constant does not show the column's dtype.
+            start = checks.position(index, len(self))
+            return unmasked(self._name, self._array[start : start + 1])[0]
+        return unmasked(self._name, row)
+
+
+def unmasked(name: str, value: Any) -> Any:
+    """A masked array as a plain one, with NaN in each missing cell. Anything else as it is."""
+    if not isinstance(value, numpy.ma.MaskedArray):
+        return value
+    mask = numpy.ma.getmask(value)
+    if not (any(mask.tobytes()) if mask.dtype.names else mask.any()):
+        return numpy.asarray(value)
+    if value.dtype.kind not in "fc":
+        raise ValueError(f"{name} has nulls, which only a column of floats can hold")
+    return value.filled(numpy.nan)
 
 
 def take_rows(column: Any, rows: Indices) -> Any:

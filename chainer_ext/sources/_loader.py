@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chainer
 
 from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows, join_columns
-from chainer_ext.core import Converter, Dataset, Example, Indices, Layout, Task, call_user_code
+from chainer_ext.objects import Layout
+from chainer_ext.ordering import Task
+from chainer_ext.protocols import Converter, Dataset, Example, Indices
+from chainer_ext.scopes import call_user_code
 from chainer_ext.sources._columns import plain_arrays, select
-from chainer_ext.sources._refills import RefillGuard, SharedTables
+from chainer_ext.sources._holdings import Holdings
 from chainer_ext.sources._sink import BadExample, Failure, Result, Sink
 from chainer_ext.sources._sources import (
     DirectSource,
@@ -29,22 +33,27 @@ class LoadOptions(NamedTuple):
     rank: int
     #: Whether an example that raises is left out or replaced.
     tolerates_errors: bool
+    #: Copies an example in place of `copy_example`. Read-only arrays are then copied too.
+    copy: Callable[[Example], Example] | None = None
 
 
 class Loader:
     """Chooses how to read a dataset, and runs the iterator's converter.
 
-    Args:
-        changes: Whether the dataset may rewrite the memory of examples that it has returned.
-
     Attributes:
         stacks: Whether the converter is ``concat_examples``, which can work a column at a time.
     """
 
-    def __init__(self, dataset: Dataset, options: LoadOptions, changes: bool) -> None:
-        self.dataset, self.options, self._changes = dataset, options, changes
-        self.guard = RefillGuard(changes or None, SharedTables())
-        self._source = source_for(dataset)(dataset, options.rank, options.tolerates_errors)
+    def __init__(
+        self, dataset: Dataset, options: LoadOptions, holdings: Holdings | None = None
+    ) -> None:
+        self.dataset, self.options = dataset, options
+        self.holdings = holdings or Holdings(dataset=dataset, converter=options.converter)
+        self._source = source_for(dataset)(
+            dataset, options.rank, options.tolerates_errors, self.holdings.generators
+        )
+        self._has_run_user_code = False
+
         function, keywords = options.converter, {}
         if type(function) is functools.partial and not function.args:
             keywords, function = function.keywords, function.func
@@ -55,7 +64,12 @@ class Loader:
         self._arguments = (None,) if _takes_device(options.converter) else ()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Loader, (self.dataset, self.options, self._changes)
+        return Loader, (self.dataset, self.options)
+
+    def new_sink(self, task: Task) -> Sink:
+        """One for a batch that stays in this process."""
+        is_stacked_anyway = task.convert and self.stacks
+        return Sink(task, self.options.copy, not (is_stacked_anyway or self.options.copy))
 
     def choose(self, task: Task) -> Source:
         """The dataset is looked at anew for each batch, so that edits to it count."""
@@ -72,19 +86,29 @@ class Loader:
             return DirectSource(lambda sink: sink.add_stored(list(examples)), self._source)
         return self._source
 
-    def load(self, task: Task, sink: Sink) -> Result:
-        if task.convert and self.stacks and (arrays := self._gather(task.indices)) is not None:
-            return Result(ConvertedBatch(arrays, len(task.indices)))
+    def load(self, task: Task, new_sink: Callable[[Task], Sink] | None = None) -> Result:
+        if task.convert and self.stacks:
+            arrays = self._gather(task.indices)
+            if arrays is not None:
+                return Result(ConvertedBatch(arrays, len(task.indices)))
+        source, sink = self.choose(task), (new_sink or self.new_sink)(task)
         try:
-            self.choose(task).read(task, sink)
+            source.read(task, sink)
         except Exception as error:
             return Result.failed(error)
-        return self.finish(task, sink.contents(), sink.bad_examples)
+        result = self.finish(task, sink.contents(), sink.bad_examples, sink.is_sent)
+        runs_user_code = source is self._source or (task.convert and not self.stacks)
+        if runs_user_code and not self._has_run_user_code:
+            self._has_run_user_code = True
+            # A generator that is made at the first read was not seeded for it.
+            if self.holdings.look_again() and not self.holdings.streams:
+                return self.load(task, new_sink)
+        return result
 
     def _gather(self, rows: Indices) -> Example | None:
         """The converted batch, if it can be gathered from columns without an error.
 
-        A gather is so quick that the way through a source and a sink would add a tenth to it.
+        The way through a source and a sink would add a tenth to the benchmark's arrays row.
         """
         try:
             if self._arrays and vars(self.dataset)["_datasets"] is self._arrays:
@@ -94,18 +118,24 @@ class Loader:
         except Exception:  # The longer way meets the error again, and names the example.
             return None
 
-    def finish(self, task: Task, rows: Columns | list[Example], bad: list[BadExample]) -> Result:
+    def finish(
+        self,
+        task: Task,
+        rows: Columns | list[Example],
+        bad: list[BadExample],
+        is_sent: bool = False,
+    ) -> Result:
         """Converts what has been read, if the task asks for that and anything is left."""
-        if self.guard.tables.arrays and self.guard.tables.have_changed():
-            return self.load(task, Sink(self.guard))
+        if not (task.convert and rows):
+            batch: Any = rows.rows() if isinstance(rows, Columns) and not is_sent else rows
+            return Result(batch, bad)
         try:
-            batch: Any = self._convert(rows, task, bad) if task.convert and rows else rows
+            return Result(self._convert(rows, task, bad), bad)
         except Exception as error:
             names_an_example = self.stacks and not bad and isinstance(error.__cause__, ValueError)
             if names_an_example:
                 return Result([], bad, Failure(error))
             return Result([], bad, Failure(with_note(error, f"while converting {task}")))
-        return Result(batch, bad)
 
     def _convert(
         self, rows: Columns | list[Example], task: Task, bad: list[BadExample]
@@ -116,7 +146,7 @@ class Loader:
             arrays = concat_rows(rows, self._padding, None if bad else task.indices)
             return ConvertedBatch(arrays, length)
         rows = rows.rows() if isinstance(rows, Columns) else rows
-        scope = scope_of("converter", task.spans[0], self.options.rank)
+        scope = scope_of("converter", task.spans[0], self.options.rank, self.holdings.generators)
         fields = Layout.of(rows[0]).split(rows[0])
         axes = tuple(getattr(field, "ndim", isinstance(field, list)) for field in fields)
         arrays = call_user_code(scope, converter, rows, *self._arguments)

@@ -8,7 +8,8 @@ from typing import NamedTuple, Union
 import numpy
 
 from chainer_ext.batching import Batch, Column, Columns, Ragged, check_bounds, gather
-from chainer_ext.core import Array, Example, Indices, Layout
+from chainer_ext.objects import Layout
+from chainer_ext.protocols import Array, Example, Indices
 
 
 class Views:
@@ -94,10 +95,14 @@ class Selection(NamedTuple):
 
     def rows(self) -> Batch:
         """As the dataset would give them. Views are stacked only if a converter asks for that."""
-        views = [column.views() for column in self.columns]
-        copies = [None if x else _copied(column) for x, column in zip(views, self.columns)]
-
-        def stack() -> list[Column]:
-            return [column.stack() if x is None else x for x, column in zip(copies, self.columns)]
-
-        return Batch.of(self.layout, [x or list(copy) for x, copy in zip(views, copies)], stack)  # type: ignore[arg-type]
+        fields: list[Sequence[Example]] = []
+        columns: list[Column | Callable[[], Column]] = []
+        for column in self.columns:
+            if views := column.views():
+                fields.append(views)
+                columns.append(column.stack)
+            else:
+                copies = _copied(column)
+                fields.append(list(copies))
+                columns.append(copies)
+        return Batch.of(self.layout, fields, columns)

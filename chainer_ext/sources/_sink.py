@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.batching import AnyBatch, Columns
-from chainer_ext.core import EpochKey, Example, Scope, Span
-from chainer_ext.sources._refills import RefillGuard
+from chainer_ext.batching import AnyBatch, Columns, Stacker
+from chainer_ext.objects import copy_example
+from chainer_ext.ordering import EpochKey, Span, Task
+from chainer_ext.protocols import Example
+from chainer_ext.scopes import Scope
 from chainer_ext.sources._selection import Selection
 
 #: Examples to read: the offset of each in its span, and its index.
@@ -43,15 +45,35 @@ class Result(NamedTuple):
 
 
 class Sink:
-    """Keeps the dataset's own objects in a list. Threads and workers bring subclasses."""
+    """Copies each example that user code computes, as it is read: into columns, if it fits them.
 
-    def __init__(self, guard: RefillGuard) -> None:
-        self._guard = guard
-        self.bad_examples: list[BadExample] = []
+    Threads and workers bring subclasses.
+
+    Args:
+        copy: Copies an example that fits no columns. By default, `copy_example`.
+        shares_read_only: Whether read-only arrays are passed on as they are.
+    """
+
+    #: Whether the batch is to be pickled, which turns columns into rows where it arrives.
+    is_sent = False
+
+    def __init__(
+        self, task: Task, copy: Callable[[Example], Example] | None, shares_read_only: bool
+    ) -> None:
+        self._task = task
+        self._copy = copy or copy_example
+        self._shares_read_only = shares_read_only
         self.clear()
 
     def clear(self) -> None:
+        self.bad_examples: list[BadExample] = []
         self.rows: Columns | list[Example] = []
+        self._stacker: Stacker | None = None
+
+    def _new_stacker(self) -> Stacker:
+        copy = self._copy
+        count = len(self._task.indices)
+        return Stacker(count, numpy.empty, lambda example, _: copy(example), self._shares_read_only)
 
     def claim(self, span: Span) -> Claims | None:
         """The examples that the caller is to read. The indices are NumPy's, as in Chainer."""
@@ -72,8 +94,11 @@ class Sink:
 
     def add_examples(self, examples: Iterator[Example], scope: Scope) -> None:
         """Takes those of one span. Drawing them runs user code, so this is called in `scope`."""
-        assert isinstance(self.rows, list)
-        self.rows += self._guard.collect(examples, scope)
+        self._stack(examples)
+
+    def _stack(self, examples: Iterator[Example]) -> None:
+        self._stacker = self._stacker or self._new_stacker()
+        self._stacker.extend(examples)
 
     def contents(self) -> Columns | list[Example]:
-        return self.rows
+        return self.rows if self._stacker is None else self._stacker.result()

@@ -8,17 +8,11 @@ from typing import Any, NamedTuple, Protocol
 import chainer
 import numpy
 
-from chainer_ext.core import (
-    Dataset,
-    Example,
-    Indices,
-    Scope,
-    Span,
-    Task,
-    call_user_code,
-    checks,
-    nests,
-)
+from chainer_ext import messages
+from chainer_ext.ordering import Span, Task
+from chainer_ext.protocols import Dataset, Example, Indices
+from chainer_ext.randomness import HeldGenerators
+from chainer_ext.scopes import Scope, call_user_code
 from chainer_ext.sources._sink import BadExample, Claims, Failure, Sink
 
 _MIXINS_GETITEM = chainer.dataset.DatasetMixin.__getitem__
@@ -52,15 +46,19 @@ class ItemSource:
 
     is_divisible = True
 
-    def __init__(self, dataset: Dataset, rank: int, tolerates_errors: bool) -> None:
+    def __init__(
+        self, dataset: Dataset, rank: int, tolerates_errors: bool, held: HeldGenerators
+    ) -> None:
         self._dataset: Any = dataset
-        self._rank, self._tolerates_errors = rank, tolerates_errors
+        self._rank = rank
+        self._tolerates_errors = tolerates_errors
+        self._held = held
 
     def read(self, task: Task, sink: Sink) -> None:
         for span in task.spans:
             if claims := sink.claim(span):
-                scope = scope_of("examples", span, self._rank)
-                examples = self._examples(task, span, claims, scope, sink)
+                scope = scope_of("examples", span, self._rank, self._held)
+                examples = self._examples(span, claims, scope, sink)
                 call_user_code(scope, sink.add_examples, examples, scope)
 
     def _reader(self) -> Callable[[numpy.intp], Example]:
@@ -68,11 +66,9 @@ class ItemSource:
         passes_on = type(self._dataset).__getitem__ is _MIXINS_GETITEM
         return self._dataset.get_example if passes_on else self._dataset.__getitem__  # type: ignore[no-any-return]
 
-    def _examples(
-        self, task: Task, span: Span, claims: Claims, scope: Scope, sink: Sink
-    ) -> Iterator[Example]:
+    def _examples(self, span: Span, claims: Claims, scope: Scope, sink: Sink) -> Iterator[Example]:
         read = self._reader()
-        for scope.offset, index in claims:
+        for scope.offset, index in claims:  # The scope tells `current_rng` which example it is.
             try:
                 yield read(index)
                 continue
@@ -101,19 +97,17 @@ class BulkSource(ItemSource):
 
     is_divisible = False
 
-    def _examples(
-        self, task: Task, span: Span, claims: Claims, scope: Scope, sink: Sink
-    ) -> Iterator[Example]:
+    def _examples(self, span: Span, claims: Claims, scope: Scope, sink: Sink) -> Iterator[Example]:
         try:
             examples = self._read(span.indices)
         except Exception as error:
             if not self._tolerates_errors:
-                where = f"{checks.list_indices(span.indices)} of {type(self._dataset).__name__}"
+                where = f"{messages.list_indices(span.indices)} of {type(self._dataset).__name__}"
                 raise with_note(error, f"while loading {where}")  # noqa: B904
-        else:  # The call for the next span may reuse the memory of this one's examples.
-            yield from examples if span is task.spans[-1] else map(nests.detach, examples)
+        else:
+            yield from examples
             return
-        yield from super()._examples(task, span, claims, scope, sink)
+        yield from super()._examples(span, claims, scope, sink)
 
     def _reader(self) -> Callable[[numpy.intp], Example]:
         return lambda index: self._read(numpy.array([index]))[0]
@@ -129,9 +123,9 @@ class BulkSource(ItemSource):
         return examples
 
 
-def scope_of(purpose: str, span: Span, rank: int) -> Scope:
+def scope_of(purpose: str, span: Span, rank: int, held: HeldGenerators) -> Scope:
     seed, epoch, restarts = span.key
-    return Scope(purpose, (seed, rank, epoch, restarts, span.position), epoch, rank)
+    return Scope(purpose, (seed, rank, epoch, restarts, span.position), epoch, rank, held)
 
 
 def source_for(dataset: Dataset) -> type[ItemSource]:
@@ -162,5 +156,5 @@ def with_note(error: Exception, note: str) -> Exception:
         cause, error = error, RuntimeError(f"StopIteration was raised {note}")
         error.__cause__ = cause
     else:
-        checks.add_note(error, note)
+        messages.add_note(error, note)
     return error

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -11,15 +10,18 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.core import Array
-from chainer_ext.sources._lazy_columns import Frame, HDF5Array, LazyArray, Sparse
+from chainer_ext.protocols import Array
+from chainer_ext.sources._lazy_columns import Frame, HDF5Array, LazyArray, LazyColumn, Sparse
 
 _IN_MEMORY = ("__array_interface__", "__array_struct__", "__cuda_array_interface__", "__dlpack__")
+_CHAINERS = (chainer.Variable, chainer.dataset.DatasetMixin)
 
 
 def is_table(value: object) -> bool:
     """Whether this is a column or a frame of pandas, Polars, Arrow, SciPy, h5py or zarr."""
     kind = type(value)
+    if issubclass(kind, chainer.dataset.DatasetMixin):
+        return False
     marks = ("iloc", "isna", "__arrow_c_stream__", "__arrow_c_array__", "tocsr")
     is_chunked = hasattr(kind, "chunks") and hasattr(kind, "shape")
     return is_chunked or any(hasattr(kind, mark) for mark in marks)
@@ -30,27 +32,13 @@ def is_lazy_array(value: object) -> bool:
     is_indexable = hasattr(type(value), "__getitem__")
     is_array = is_indexable and hasattr(value, "shape") and hasattr(value, "dtype")
     is_in_memory = any(hasattr(type(value), name) for name in _IN_MEMORY)
-    return is_array and not is_in_memory and not isinstance(value, chainer.Variable)
+    return is_array and not is_in_memory and not isinstance(value, _CHAINERS)
 
 
-def by_rows(name: str, dataset: Any) -> Any:
-    """The dataset itself, unless it is a frame, whose own indexing gives columns."""
-    text = os.fsdecode(dataset) if isinstance(dataset, (str, bytes)) and len(dataset) < 999 else ""
-    is_path = os.path.exists(text) or re.fullmatch(r"\S*/\S*|.+\.[A-Za-z]\w{0,9}", text)
-    if is_path or isinstance(dataset, os.PathLike):
-        raise TypeError(
-            f"{name} must be a dataset, but is the path {dataset!r}: read the file first"
-        )
-    is_frame = is_table(dataset) and hasattr(type(dataset), "columns")
-    return _frame(name, dataset) if is_frame else dataset
-
-
-def as_column(name: str, value: Any) -> Any:
-    """An array or a `LazyColumn` for what `is_table`. Other datasets are returned as they are."""
-    value = by_rows(name, value)
-    if not is_table(value):
-        lacks_length = is_lazy_array(value) and not hasattr(value, "__len__")
-        return as_lazy(name, value) if lacks_length else value
+def table_rows(name: str, value: Any) -> Array | LazyColumn:
+    """The rows of what `is_table`, by position."""
+    if hasattr(type(value), "columns"):
+        return _frame(name, value)
     if hasattr(value, "tocsr"):
         return Sparse(value)
     if hasattr(value, "isna") or hasattr(value, "null_count"):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
 from typing import Any
 
-import chainer
 import numpy
 
-from chainer_ext.core import Indices, checks, progress_bar
-from chainer_ext.iterators import MultiprocessIterator, SerialIterator
-from chainer_ext.tools._common import as_dataset
-from chainer_ext.tools._fields import MOST_FIELDS, Field, Value, values_of
+from chainer_ext import checks, messages
+from chainer_ext.messages import progress_bar
+from chainer_ext.protocols import Dataset, Indices
+from chainer_ext.reading import Reader, workers_for
+from chainer_ext.sources import as_dataset, is_indexed
+from chainer_ext.tools._fields import Tally
 from chainer_ext.tools._plot import plot
+from chainer_ext.tools._values import Value, values_of
 
 _SHOWN = 10  # Problems in the text.
 _PICTURES = 16
+_PICTURES_OF_PROBLEMS = 8
 
 
 class Report:
@@ -28,7 +32,7 @@ class Report:
     def __init__(self, size: int, indices: Indices) -> None:
         self.problems: dict[int, str] = {}
         self._size, self._indices = size, indices
-        self._fields: dict[str, Field] = {}
+        self._fields: dict[str, Tally] = {}
         self._read = numpy.zeros(len(indices), bool)
 
     def _add(self, row: int, values: list[Value] | str) -> None:
@@ -38,7 +42,7 @@ class Report:
         self._read[row] = True
         for value in values:
             if value.name not in self._fields:
-                self._fields[value.name] = Field(value.name)
+                self._fields[value.name] = Tally(value.name)
             self._fields[value.name].add(row, value)
 
     def _judge(self) -> None:
@@ -51,22 +55,40 @@ class Report:
         self.problems = dict(sorted(self.problems.items()))
 
     def __repr__(self) -> str:
-        count, lines = len(self._indices), [f"{self._size:,} examples", ""]
+        count = len(self._indices)
+        lines = [f"{self._size:,} examples", ""]
         if count < self._size:
             lines[0] += f", of which {count:,} were read"
         rows: list[tuple[str, ...]] = [("field", "type", "dtype", "shape", "range", "mean")]
         rows += [field.cells() for field in self._fields.values()]
         widths = [max(map(len, column)) for column in zip(*rows)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if remarks := [line for field in self._fields.values() for line in field.remarks()]:
+            lines += ["", *remarks]
         lines += ["", f"Problems: {len(self.problems):,}" if self.problems else "No problems."]
         lines += [f"  example {i}: {self.problems[i]}" for i in list(self.problems)[:_SHOWN]]
-        return "\n".join(lines + ["  and more, in .problems"] * (len(self.problems) > _SHOWN))
+        if len(self.problems) > _SHOWN:
+            lines.append("  and more, in .problems")
+        return "\n".join(lines)
 
-    def plot(self, path: str | os.PathLike[str]) -> None:
-        """Draws lengths, label counts and pictures into a file. It needs matplotlib."""
-        plot(list(self._fields.values()), self._indices, path)
+    def _add_pictures(self, row: int, values: list[Value] | str) -> None:
+        for value in () if isinstance(values, str) else values:
+            if value.thumbnail is not None and value.name in self._fields:
+                self._fields[value.name].pictures[row] = value.thumbnail
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Draws lengths, label counts and pictures, and marks the problems. It needs matplotlib.
+
+        Args:
+            path: A file to write.
+
+        Returns:
+            Without a `path`, matplotlib's figure, which a notebook shows.
+        """
+        return plot(list(self._fields.values()), self._indices, list(self.problems), path)
 
 
+@checks.known_keywords
 def describe(dataset: Any, n: int | None = None, *, n_processes: int | None = None) -> Report:
     """Reads a dataset, and says what its fields hold and which examples look wrong.
 
@@ -79,51 +101,52 @@ def describe(dataset: Any, n: int | None = None, *, n_processes: int | None = No
         n_processes: By default, one for each usable CPU. 0 reads in this process.
 
     Returns:
-        A report to print. Its ``problems`` maps indices to reasons, and ``plot(path)`` draws it.
+        A report to print. Its ``problems`` maps indices to reasons, and ``plot()`` draws it.
     """
-    dataset = _by_columns(as_dataset(dataset))
+    dataset = as_dataset("dataset", dataset, splits_frames=True)
+    if not is_indexed(dataset):
+        raise TypeError(
+            f"dataset must have __len__ and __getitem__, but is {messages.brief(dataset)}. "
+            "For a generator or a stream, pass chainer_ext.pack(dataset)"
+        )
     size = len(dataset)
+    if not size:
+        raise ValueError("dataset is empty, so there is nothing to describe")
     count = size if n is None else min(checks.whole("n", n), size)
     indices = numpy.linspace(0, size - 1, count).round().astype(numpy.intp)
     report = Report(size, indices)
-    arguments = _Inspected(dataset, indices), max(min(count // 64, 256), 1), False, False
-    try:
-        iterator = (
-            None if n_processes == 0 else MultiprocessIterator(*arguments, n_processes, seed=0)
-        )
-    except TypeError:  # It holds CuPy arrays, unless `n_processes` is at fault.
-        if n_processes is not None:
-            raise
-        iterator = None
-    with (
-        iterator or SerialIterator(*arguments, seed=0) as reader,
-        progress_bar("describe", count, delay=2) as bar,
-    ):
-        reader.set_epoch(0)  # So that it ends no epoch of the dataset.
-        for batch in reader:
-            for row, values in zip(reader.indices.tolist(), batch):
-                report._add(row, values)
-            bar.update(len(batch))
+    workers = workers_for(dataset, n_processes)
+
+    inspected = _Inspected(dataset, indices, math.ceil(count / _PICTURES))
+    batch_size = max(min(count // 64, 256), 1)
+    with Reader(inspected, None, batch_size, workers=workers, copy=_same) as reader:
+        with progress_bar("describe", count, delay=2) as bar:
+            for rows, batch, _ in reader:
+                for row, values in zip(rows.tolist(), batch):
+                    report._add(row, values)
+                bar.update(len(batch))
     report._judge()
+
+    if report.problems and any(field.pictures for field in report._fields.values()):
+        rows = indices.searchsorted(list(report.problems)[:_PICTURES_OF_PROBLEMS])
+        inspected = _Inspected(dataset, indices, 1)
+        with Reader(inspected, rows, 1, workers=workers, copy=_same) as reader:
+            for (row,), (values,), _ in reader:
+                report._add_pictures(int(row), values)
     return report
 
 
-def _by_columns(dataset: Any) -> Any:
-    """Serves the rows of a narrow frame as dicts, so that each column gets a line of its own."""
-    if type(dataset) is chainer.datasets.TupleDataset:
-        return chainer.datasets.TupleDataset(*map(_by_columns, dataset._datasets))
-    columns = dataset.labelled_columns() if hasattr(type(dataset), "labelled_columns") else []
-    if not 0 < len(by_label := dict(columns)) == len(columns) <= MOST_FIELDS:
-        return dataset
-    rows = chainer.datasets.TupleDataset(*by_label.values())
-    return chainer.datasets.TransformDataset(rows, lambda row: dict(zip(by_label, row)))
+def _same(values: object) -> object:
+    return values
 
 
 class _Inspected:
     """Gives what is to be said of each example, or else what it has raised."""
 
-    def __init__(self, dataset: Any, indices: Indices) -> None:
-        self._dataset, self._indices = dataset, indices
+    def __init__(self, dataset: Dataset, indices: Indices, rows_per_picture: int) -> None:
+        self._dataset = dataset
+        self._indices = indices
+        self._rows_per_picture = rows_per_picture
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -133,4 +156,4 @@ class _Inspected:
             example = self._dataset[self._indices[row]]
         except Exception as error:
             return f"raises {type(error).__name__}: {error}"[:300]
-        return list(values_of(example, "", row % -(-len(self) // _PICTURES) == 0))
+        return list(values_of(example, "", row % self._rows_per_picture == 0))

@@ -6,10 +6,13 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import Serializer, checks, is_loading, optional
+from chainer_ext import messages
 from chainer_ext.epochs import EpochGroup
+from chainer_ext.iterators import unwrap
+from chainer_ext.protocols import Serializer
+from chainer_ext.serializing import is_loading, optional
 from chainer_ext.training._protocols import Trainer
-from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower, iterators_of, unwrap
+from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower, iterators_of
 
 
 class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
@@ -33,7 +36,7 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
             if not _is_ours(target) and not EpochGroup(dataset).members:
                 raise TypeError(
                     "targets must be EpochDatasets, iterators over them, or chainer_ext's "
-                    f"iterators, not {checks.brief(target)}"
+                    f"iterators, not {messages.brief(target)}"
                 )
             self._given += [target] if is_iterator else []
             datasets += EpochGroup(dataset).members
@@ -66,6 +69,8 @@ class EpochCounter(chainer.training.Extension):  # type: ignore[misc]
     def _follow(self) -> None:
         epoch = self._updater.epoch
         self._datasets.catch_up(epoch)
+        if self._datasets.members:
+            self._datasets.note_epoch_end(bool(getattr(self._updater, "is_new_epoch", False)))
         for iterator in self._followers:
             iterator.set_epoch(epoch)
 
@@ -99,7 +104,7 @@ def _warn_if_wrong(iterator: Any, is_main: bool) -> None:
         problem = "some of its batches span two epochs"
     else:
         return
-    checks.warn(
+    messages.warn(
         f"examples will see a wrong epoch under {type(iterator).__name__}, because {problem}: "
         "use chainer_ext's iterators"
     )

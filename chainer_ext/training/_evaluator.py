@@ -4,50 +4,89 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import chainer
 import numpy
 from chainer.training import extensions
 
-from chainer_ext.core import Communicator, Example, checks, nests
+from chainer_ext import checks, messages
 from chainer_ext.epochs import BatchedDataset
-from chainer_ext.training._targets import gather, scalar
+from chainer_ext.iterators import communicator_of, has_batch_items, unwrap
+from chainer_ext.objects import nests
+from chainer_ext.protocols import Communicator, Converter, Example, from_all_ranks
+from chainer_ext.training._protocols import Trainer
+from chainer_ext.training._targets import scalar
 
 
 class Evaluator(extensions.Evaluator):  # type: ignore[misc]
     """Chainer's ``Evaluator``, whose result is the mean over examples and not over batches.
 
-    A value that is reported as ``(value, weight)`` keeps its weight. An item that is a whole batch
-    counts by its rows. The other arguments are Chainer's.
+    A value that is reported as ``(value, weight)`` keeps its weight. An item that is known to be a
+    whole batch counts by its rows. The other arguments are Chainer's.
 
     Args:
-        communicator: ChainerMN's. The mean is then over the examples of all ranks.
+        communicator: ChainerMN's. The mean is then over the examples of all ranks. By default,
+            the one that the iterator was given as ``shard``.
         count: Called with the converted arrays, as the model is. It returns how much the batch
             counts, such as its tokens that are no padding.
     """
 
+    @checks.known_keywords
     def __init__(
         self,
-        *args: Any,
+        iterator: Any,
+        target: Any,
+        converter: Converter = chainer.dataset.concat_examples,
+        device: Any = None,
+        eval_hook: Callable[[Any], object] | None = None,
+        eval_func: Callable[..., object] | None = None,
+        *,
+        progress_bar: bool = False,
         communicator: Communicator | None = None,
         count: Callable[..., Any] | None = None,
-        **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
-        self._communicator, self._count = communicator, checks.callable_or_none("count", count)
+        super().__init__(iterator, target, converter, device, eval_hook, eval_func)
+        self._progress_bar = progress_bar
+        self._communicator = communicator
+        self._count = checks.callable_or_none("count", count)
+        #: The keys that a ``MicroAverage`` divides. They are counts already.
+        self._unweighted: set[str] = set()
+
+    def initialize(self, trainer: Trainer) -> None:
+        self._ranks()  # A refusal comes now, and not after the first epoch.
+
+    def __call__(self, trainer: Trainer | None = None) -> dict[str, float]:
+        for entry in getattr(trainer, "_extensions", {}).values():
+            if isinstance(average := entry.extension, extensions.MicroAverage):
+                self._unweighted |= {average._numerator_key, average._denominator_key}
+        return super().__call__(trainer)  # type: ignore[no-any-return]
+
+    def _ranks(self) -> Communicator | None:
+        iterator = self.get_all_iterators().get("main")
+        communicator = self._communicator or communicator_of(iterator)
+        rank, size = getattr(unwrap(iterator), "shard", None) or (0, 1)
+        if size > 1:  # ChainerMN's create_multi_node_evaluator sets this attribute.
+            communicator = communicator or getattr(self, "_mn_communicator", None)
+        if size > 1 and communicator is None:
+            raise ValueError(
+                f"the Evaluator's iterator has shard=({rank}, {size}), so the result would be that "
+                "of one rank's share: pass communicator=, or an iterator without shard"
+            )
+        return communicator
 
     def evaluate(self) -> dict[str, float]:
+        communicator = self._ranks()
         if self.eval_hook:
             self.eval_hook(self)
         sums: dict[str, Any] = defaultdict(lambda: numpy.zeros(2))
         for observation, size in self._observations():
             for key, reported in observation.items():
                 if numbers := scalar(reported):
-                    value, weight = (*numbers, size)[:2]
+                    value, weight = (*numbers, 1 if key in self._unweighted else size)[:2]
                     sums[key] += (value * weight if weight else 0, weight)
-        shares = gather(self._communicator, dict(sums))
+        shares = from_all_ranks(communicator, dict(sums))
         keys = dict.fromkeys(key for share in shares for key in share)
         totals: dict[str, Any] = {
             key: sum(share[key] for share in shares if key in share) for key in keys
@@ -55,7 +94,9 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
         return {key: total[0] / total[1] for key, total in totals.items() if total[1]}
 
     def _observations(self) -> Iterator[tuple[dict[str, object], float]]:
-        iterator, function = self.get_iterator("main"), self.eval_func or self.get_target("main")
+        iterator = self.get_iterator("main")
+        function = self.eval_func or self.get_target("main")
+        counts_rows = has_batch_items(iterator, self.converter)
         if hasattr(iterator, "reset"):
             iterator.reset()
         else:
@@ -67,8 +108,10 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
             with chainer.reporter.report_scope(observation):
                 arrays = chainer.dataset.convert._call_converter(self.converter, batch, self.device)
                 with chainer.no_backprop_mode():
-                    count = self._count
-                    size = _counted(count, arrays) if count else _size(iterator, batch, arrays)
+                    if self._count:
+                        size = _counted(self._count, arrays)
+                    else:
+                        size = _rows(iterator, arrays) if counts_rows else len(batch)
                     nests.call_with(function, arrays)
             yield observation, size
             if bar:
@@ -80,15 +123,13 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
 def _counted(count: Callable[..., Any], arrays: Example) -> float:
     numbers = scalar(result := nests.call_with(count, arrays))
     if len(numbers) != 1 or not 0 <= numbers[0] < numpy.inf:
-        raise ValueError(f"count must return a number from 0 up, not {checks.brief(result)}")
+        raise ValueError(f"count must return a number from 0 up, not {messages.brief(result)}")
     return numbers[0]
 
 
-def _size(iterator: Any, batch: Sized, arrays: Example) -> int:
-    """How many examples a batch counts for."""
+def _rows(iterator: Any, arrays: Example) -> int:
+    """How many rows an item has that is a whole batch."""
     dataset, indices = getattr(iterator, "dataset", None), getattr(iterator, "indices", None)
-    if len(batch) != 1 or getattr(iterator, "batch_size", 1) != 1:
-        return len(batch)
     if isinstance(dataset, BatchedDataset) and indices is not None:
         rows = dataset.rows(indices[0])
         return int(rows.stop - rows.start)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 import chainer
 
-from chainer_ext.core import Converter, checks
+from chainer_ext import messages
+from chainer_ext.iterators import unwrap
 from chainer_ext.training._protocols import Trainer
-from chainer_ext.training._targets import PRIORITY_FIRST, is_follower, unwrap
+from chainer_ext.training._targets import PRIORITY_FIRST, is_follower
+from chainer_ext.training._timing import timed_class, timed_converter
 
 
 class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
@@ -40,11 +41,11 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
             self._iterator = _checked(trainer.updater.get_iterator(self._iterator))
         if self._iterator is not None and not hasattr(self._iterator, "seconds_waited"):
             self._own_class = type(self._iterator)
-            self._iterator.__class__ = _timed(self._own_class)
+            self._iterator.__class__ = timed_class(self._own_class)
         if callable(vars(trainer.updater).get("converter")):
             self._updater = trainer.updater
             self._converter = self._updater.converter
-            self._updater.converter = self._stand_in = _timed_converter(self._converter, self._add)
+            self._updater.converter = self._stand_in = timed_converter(self._converter, self._add)
         self._last = self._read()
 
     def _add(self, seconds: float) -> None:
@@ -74,41 +75,11 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
             )
 
 
-def _timed_converter(converter: Converter, add: Callable[[float], None]) -> Converter:
-    """A stand-in of the converter's kind, since that decides in which form it gets the device."""
-
-    def call(_: object, *args: object, **kwargs: object) -> object:
-        began = time.perf_counter()
-        arrays = converter(*args, **kwargs)
-        add(time.perf_counter() - began)
-        return arrays
-
-    kinds = [x for x in type(converter).__mro__ if x is getattr(chainer.dataset, "Converter", None)]
-    members = {"__call__": call, "__getattr__": lambda _, name: getattr(converter, name)}
-    return type("TimedConverter", tuple(kinds), members)()  # type: ignore[no-any-return]
-
-
 def _checked(iterator: Any) -> Any:
     if is_follower(iterator):
         return None
     if hasattr(iterator, "seconds_waited"):
         return iterator
     if not isinstance(iterator, chainer.dataset.Iterator):
-        raise TypeError(f"iterator must be an iterator or its name, not {checks.brief(iterator)}")
+        raise TypeError(f"iterator must be an iterator or its name, not {messages.brief(iterator)}")
     return unwrap(iterator)
-
-
-def _timed(kind: Any) -> type:
-    """A subclass that counts as our iterators do. Python looks ``__next__`` up on the class."""
-
-    def timed_next(self: Any) -> object:
-        began = time.perf_counter()
-        batch = kind.__next__(self)
-        self.examples_served += len(batch)
-        self.seconds_waited += time.perf_counter() - began
-        return batch
-
-    members = {"__next__": timed_next, "examples_served": 0, "seconds_waited": 0.0}
-    if kind.next is kind.__next__:
-        members["next"] = timed_next
-    return type(kind.__name__, (kind,), members)

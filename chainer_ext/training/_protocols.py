@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from chainer_ext.core import Serializer
+from chainer_ext.protocols import Serializer
 
 
 class Updater(Protocol):

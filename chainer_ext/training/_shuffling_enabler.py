@@ -6,7 +6,9 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import Serializer, optional
+from chainer_ext import messages
+from chainer_ext.protocols import Serializer
+from chainer_ext.serializing import optional
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, as_list, is_follower
 
@@ -30,6 +32,15 @@ class ShufflingEnabler(chainer.training.Extension):  # type: ignore[misc]
                     "chainer_ext's SerialIterator, MultiprocessIterator or MultithreadIterator"
                 )
         self._done = False
+
+    def initialize(self, trainer: Trainer) -> None:
+        are_shuffling = [getattr(iterator, "shuffling", False) for iterator in self._iterators]
+        is_fresh = not (trainer.updater.iteration or self._done)
+        if is_fresh and are_shuffling and all(are_shuffling):
+            messages.warn(
+                "ShufflingEnabler has nothing to switch on, since its iterators are shuffling "
+                "already: make them with shuffle=False"
+            )
 
     def __call__(self, trainer: Trainer | None = None) -> None:
         if self._done:

@@ -8,7 +8,7 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.core import Communicator, T
+from chainer_ext.iterators import unwrap
 from chainer_ext.training._protocols import Trainer
 
 #: Ahead of all Chainer's extensions, so that an evaluation or a snapshot sees what ours did.
@@ -26,21 +26,9 @@ def as_list(name: str, targets: Any) -> list[Any]:
     return list(targets)
 
 
-def unwrap(iterator: Any) -> Any:
-    """The iterator inside ChainerMN's wrappers."""
-    while hasattr(iterator, "actual_iterator"):
-        iterator = iterator.actual_iterator
-    return iterator
-
-
 def is_follower(iterator: Any) -> bool:
     """Whether this is a rank that only receives the batches of a multi-node iterator's master."""
     return hasattr(unwrap(iterator), "rank_master")
-
-
-def gather(communicator: Communicator | None, value: T) -> list[T]:
-    """The `value` of every rank."""
-    return [value] if communicator is None else communicator.allreduce_obj([value])
 
 
 def iterators_of(trainer: Trainer) -> dict[str, Any]:

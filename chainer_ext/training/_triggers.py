@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from contextlib import suppress
+from typing import Literal
 
 import chainer
 
-from chainer_ext.core import Serializer, checks, optional
+from chainer_ext import checks
+from chainer_ext.protocols import Serializer
+from chainer_ext.serializing import optional
 from chainer_ext.training._protocols import Trainer, Trigger
 
 #: 100 * 1.1 is a hair above 110 in floating point, and must still be reached at 110.
@@ -44,7 +47,12 @@ class ExponentialIntervalTrigger(_OnceAnIteration):
     """
 
     def __init__(
-        self, period: float, unit: str, factor: float = 2, *, max_interval: float | None = None
+        self,
+        period: float,
+        unit: Literal["iteration", "epoch"],
+        factor: float = 2,
+        *,
+        max_interval: float | None = None,
     ) -> None:
         self.period = checks.above("period", period)
         self.unit = checks.one_of("unit", unit, ("iteration", "epoch"))
@@ -131,6 +139,16 @@ class AnyTrigger(_OnceAnIteration):
         for number, trigger in enumerate(self._triggers):
             if hasattr(trigger, "serialize"):
                 trigger.serialize(serializer[str(number)])
+
+    def __repr__(self) -> str:
+        return f"AnyTrigger({', '.join(map(_shown, self._triggers))})"
+
+
+def _shown(trigger: Trigger) -> str:
+    if type(trigger) is chainer.training.IntervalTrigger:
+        return repr((vars(trigger)["period"], vars(trigger)["unit"]))
+    has_repr = any("__repr__" in vars(kind) for kind in type(trigger).__mro__[:-1])
+    return repr(trigger) if has_repr else type(trigger).__name__
 
 
 def checked_trigger(name: str, trigger: Trigger | tuple[float, str]) -> Trigger:

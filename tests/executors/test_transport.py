@@ -16,10 +16,12 @@ from hypothesis.extra import numpy as arrays
 from support import Computed, Multiprocess, Serial, assert_same, flat
 
 import chainer_ext
-from chainer_ext.core import EpochKey, Layout, Settings, Span, Task, nests
 from chainer_ext.executors.processes import _child
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._codec import decode
+from chainer_ext.objects import Layout, nests
+from chainer_ext.ordering import EpochKey, Span, Task
+from chainer_ext.scopes import Config
 from chainer_ext.sources import Loader, LoadOptions
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -111,7 +113,7 @@ def through_the_codec(dataset):
     """What a worker and the trainer do with a batch, without the cost of a process."""
     task, buffer = Task([Span(EpochKey(0), 0, numpy.arange(len(dataset)))], False), BufferWriter()
     loader = Loader(dataset, LoadOptions(None, 0, False), False)
-    encoded = _child._run(loader, task, pickle.dumps(Settings.current()), buffer)
+    encoded = _child._run(loader, task, pickle.dumps(Config.current()), buffer)
     return decode(encoded, numpy.frombuffer(buffer._memory, "u1")).batch
 
 

@@ -7,25 +7,19 @@ dies, the buffer belongs to the user.
 
 from __future__ import annotations
 
-import ctypes
 import math
 import mmap
-import os
-import tempfile
 import weakref
+from contextlib import suppress
 from typing import Any
 
 import numpy
 
-from chainer_ext.core import Array
+from chainer_ext.protocols import Array
+from chainer_ext.systems import system
 
-_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else None
 _ALIGNMENT = 64
 _ZEROS = 1 << 16
-_MAP_FIXED = 0x10
-_mmap = ctypes.CDLL(None, use_errno=True).mmap
-_mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_mmap.restype = ctypes.c_void_p
 
 #: How many results the user may hold in shared memory. Further ones are copied out of it.
 MAX_HELD = 8
@@ -68,54 +62,29 @@ class BufferWriter:
             return False
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile(buffering=0, dir=_FOLDER)  # noqa: SIM115
+                self._file = system.new_shared_file()
             # Writing reserves the pages. Touching one that a full tmpfs cannot give is SIGBUS.
             reserved, zeros = len(self._memory), memoryview(bytes(_ZEROS))
+            self._file.seek(reserved)
             while reserved < size:
-                reserved += os.pwrite(self._file.fileno(), zeros[: size - reserved], reserved)
+                reserved += self._file.write(zeros[: size - reserved])
             # Arrays allocated earlier keep the old mapping, of the same pages, alive.
             self._memory = mmap.mmap(self._file.fileno(), size)
         except OSError:
             BufferWriter.refused = size
             if self._file is not None:
-                self._file.truncate(len(self._memory))
+                with suppress(OSError):  # Windows cannot shorten a file that is mapped.
+                    self._file.truncate(len(self._memory))
             return False
         self._descriptor = self._file.fileno()
         return True
-
-
-class Mapping:
-    """The trainer's view of a buffer. Python's ``mmap`` would hold a descriptor for ever."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._close = weakref.finalize(self, os.close, descriptor)
-        # The file is mapped over this, which then unmaps it when the last array in it dies.
-        self.memory = mmap.mmap(-1, os.fstat(descriptor).st_size, mmap.MAP_PRIVATE)
-        self._map(mmap.MAP_SHARED)
-
-    def _map(self, sharing: int) -> None:
-        address = numpy.frombuffer(self.memory, numpy.uint8).ctypes.data
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, sharing | _MAP_FIXED
-        if _mmap(address, len(self.memory), access, flags, self._descriptor, 0) != address:
-            raise OSError(ctypes.get_errno(), "cannot map shared memory")
-
-    @property
-    def is_retired(self) -> bool:
-        return not self._close.alive
-
-    def retire(self) -> None:
-        """Keeps the contents for good, as ordinary memory of this process and of its forks."""
-        if not self.is_retired:
-            self._map(mmap.MAP_PRIVATE)
-            self._close()
 
 
 class BufferPool:
     """The trainer's side of the buffers of one worker, which both know by number."""
 
     def __init__(self) -> None:
-        self.maps: dict[int, Mapping | None] = {}
+        self.maps: dict[int, system.Mapping | None] = {}
         self._free: list[int] = []
         self._dropped: list[int] = []
         self._count = 0

@@ -2,75 +2,69 @@
 
 from __future__ import annotations
 
-import fcntl
+import errno
 import functools
 import gc
-import multiprocessing.util
+import multiprocessing
 import os
 import pickle
-import select
 import signal
-import socket
 import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import threadpoolctl
 
-from chainer_ext.core import Task, gate, libraries
-from chainer_ext.executors.processes import _files
+from chainer_ext import messages, scopes
+from chainer_ext.executors.processes import _sharing
 from chainer_ext.executors.processes._buffers import BufferWriter
-from chainer_ext.executors.processes._channel import Channel
 from chainer_ext.executors.processes._codec import ResultPickler
 from chainer_ext.executors.processes._errors import Portable
 from chainer_ext.executors.processes._shipping import JobFile
 from chainer_ext.executors.processes._signals import SignalHold
 from chainer_ext.executors.processes._stacking_sink import StackingSink
+from chainer_ext.ordering import Task
+from chainer_ext.randomness import libraries
 from chainer_ext.sources import Loader, Result
+from chainer_ext.systems import system
 
 # What a worker says.
 READY, BROKEN, BEGUN, DONE = range(4)
-#: Makes a worker leave the user's code by an exception, which releases the locks that it holds.
-UNWIND = signal.SIGURG
 
 
 class WorkerOptions(NamedTuple):
     n_workers: int
     #: How many tasks a worker runs before it is replaced.
-    max_tasks: int | None
-    start_method: str
-    initializer: Callable[[int], object] | None
+    max_tasks: int | None = None
+    #: None stands for multiprocessing's.
+    start_method: str | None = None
+    initializer: Callable[[int], object] | None = None
+    #: Whether a worker that is not forked imports the main script, as multiprocessing has it.
+    imports_main: bool = True
 
 
 def main(
     job_file: JobFile,
     worker_id: int,
-    end: socket.socket,
-    lifeline: Connection,
+    end: Any,
+    lifeline: Any,
     hold: SignalHold,
-    offsets: _files.Offsets,
+    offsets: _sharing.Offsets,
 ) -> None:
     gc.freeze()  # Collecting the trainer's objects would copy their pages and run finalizers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer to handle.
+    libraries.keep_inherited()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(UNWIND, lambda *_: sys.exit(0))
+    system.hold_lifeline(lifeline)
     signal.set_wakeup_fd(-1)
     hold.end_in_child()
-    _die_with_parent(lifeline.fileno())
     # The dataset may start processes, as they get a lifeline too.
     vars(multiprocessing.current_process())["_config"]["daemon"] = False
-    multiprocessing.util.register_after_fork(lifeline, _pass_on)
-    channel = Channel(end, blocking=True)
+    channel = system.Channel(end, blocking=True)
     try:
         try:
-            _files.reopen(offsets)
-            loader, initializer = job_file.open()
-            _use_one_thread(job_file.is_inherited)
-            if initializer is not None:
-                initializer(worker_id)
+            loader = _set_up(job_file, worker_id, offsets)
         except Exception as error:
             channel.send((BROKEN, pickle.dumps(Portable(error))))
             return
@@ -83,28 +77,25 @@ def main(
         os._exit(exit.code if isinstance(exit.code, int) else 1)
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """Has the kernel end this process when the trainer's end of the pipe closes.
-
-    SIGIO's default action does it, even in C code that holds the GIL against a watchdog thread.
-    """
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    poller = select.poll()
-    poller.register(lifeline, select.POLLIN)
-    if poller.poll(0):  # It closed before we were listening.
-        os._exit(0)
-
-
-def _pass_on(lifeline: Connection) -> None:
-    # An open pipe signals one owner, so each process opens it again.
-    _die_with_parent(os.open(f"/proc/self/fd/{lifeline.fileno()}", os.O_RDONLY | os.O_NONBLOCK))
+def _set_up(job_file: JobFile, worker_id: int, offsets: _sharing.Offsets) -> Loader:
+    loader: Loader
+    loader, initializer = job_file.open()
+    if job_file.is_inherited:
+        loader.holdings.look_again()  # The dataset may have opened something since.
+        _sharing.separate_files(loader.holdings, offsets)
+    _sharing.close_sockets(loader.holdings)
+    system.keep_freed_memory()
+    _use_one_thread(job_file.is_inherited)
+    if initializer is not None:
+        initializer(worker_id)
+        loader.holdings.look_again()
+    return loader  # type: ignore[no-any-return]
 
 
 def _use_one_thread(is_forked: bool) -> None:
     """The workers are the parallelism. The variables serve libraries that are imported later."""
-    (torch, cv2, _), asked = libraries.imported(), os.environ.get("OMP_NUM_THREADS")
+    torch, cv2, _ = libraries.imported()
+    asked = os.environ.get("OMP_NUM_THREADS")
     # OpenMP hangs after a fork if it may use threads, whatever the user has asked for.
     if asked is None or (is_forked and asked != "1"):
         os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -117,20 +108,21 @@ def _use_one_thread(is_forked: bool) -> None:
             cv2.setNumThreads(0)
 
 
-def _serve(loader: Loader, channel: Channel) -> None:
-    gate.in_loader_thread.set(False)  # A loader thread may have forked this process.
-    gate.in_worker.set(True)
+def _serve(loader: Loader, channel: system.Channel) -> None:
+    scopes.in_loader_thread.set(False)  # A loader thread may have forked this process.
+    scopes.in_worker.set(True)
     buffers: defaultdict[int, BufferWriter] = defaultdict(BufferWriter)
     while True:
-        for data, settings, announce, number, dropped in channel.receive():
+        for data, config, announce, number, dropped in channel.receive():
             for old in dropped:
                 buffers.pop(old, None)
             if announce:
                 channel.send((BEGUN,))
-            buffer, task, known = buffers[number], Task.decode(data), libraries.imported()
-            encoded = _run(loader, task, settings, buffer)
+            buffer, task = buffers[number], Task.decode(data)
+            known = libraries.imported()
+            encoded = _run(loader, task, config, buffer)
             if libraries.imported() != known:  # Its generator was not seeded for this task.
-                encoded = _run(loader, task, settings, buffer)
+                encoded = _run(loader, task, config, buffer)
             for stream in (sys.stdout, sys.stderr):
                 with suppress(Exception):  # Closed, or not a file at all.
                     stream.flush()  # A worker's end flushes nothing.
@@ -139,14 +131,23 @@ def _serve(loader: Loader, channel: Channel) -> None:
             channel.send(reply, descriptor)
 
 
-_unpickle_settings = functools.lru_cache(maxsize=1)(pickle.loads)
+_unpickle_config = functools.lru_cache(maxsize=1)(pickle.loads)
 
 
-def _run(loader: Loader, task: Task, settings: bytes, buffer: BufferWriter) -> bytes | slice:
+def _run(loader: Loader, task: Task, config: bytes, buffer: BufferWriter) -> bytes | slice:
     buffer.begin()
     pickler = ResultPickler(buffer)
     try:
-        _unpickle_settings(settings).apply_to_process()
-        return pickler.encode(loader.load(task, StackingSink(loader, task, pickler)))
+        _unpickle_config(config).apply_to_process()
+        result = loader.load(task, functools.partial(StackingSink, loader, pickler))
+        if result.failure and loader.holdings.sockets:
+            _explain_closed_socket(result.failure.error)
+        return pickler.encode(result)
     except Exception as error:
         return pickler.encode(Result.failed(error))
+
+
+def _explain_closed_socket(error: BaseException) -> None:
+    if getattr(error, "errno", None) in (errno.EBADF, errno.ENOTSOCK):
+        note = "workers cannot share a socket, so each has closed it: connect in worker_init"
+        messages.add_note(error, note)

@@ -18,10 +18,10 @@ from typing import Any
 import numpy
 import numpy.ma
 
-from chainer_ext.core import Array
 from chainer_ext.executors.processes import _shipping
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._errors import Portable
+from chainer_ext.protocols import Array
 from chainer_ext.sources import Failure
 
 #: Smaller arrays travel inside the pickle, so that keeping some labels pins no buffer.
@@ -94,7 +94,7 @@ class ResultPickler(pickle.Pickler):
                 return _reduce_tensor(value)
             raise TypeError(
                 "GPU arrays cannot come from worker processes: "
-                "use ToggleableShufflingSerialIterator, or return NumPy arrays"
+                "use SerialIterator, or return NumPy arrays"
             )
         return _shipping.reduce_shipped(value)
 

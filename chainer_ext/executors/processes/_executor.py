@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import atexit
 import multiprocessing
-import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 
-from chainer_ext.core import Settings, Task, checks
+from chainer_ext import messages
 from chainer_ext.executors._executor import (
     FINALIZED,
     PATIENCE,
@@ -26,10 +25,13 @@ from chainer_ext.executors._executor import (
 from chainer_ext.executors.processes._buffers import MAX_HELD, Leases
 from chainer_ext.executors.processes._child import WorkerOptions
 from chainer_ext.executors.processes._codec import decode
-from chainer_ext.executors.processes._shipping import pickle_settings
+from chainer_ext.executors.processes._shipping import pickle_config
 from chainer_ext.executors.processes._supervisor import Supervisor
 from chainer_ext.executors.processes._worker import Request
+from chainer_ext.ordering import Task
+from chainer_ext.scopes import Config
 from chainer_ext.sources import Loader, Result
+from chainer_ext.systems import system
 
 _HASTE = 1.0  # Seconds that workers get to end after Ctrl-C or `finalize`.
 _LARGE = 8 << 20
@@ -52,6 +54,8 @@ class ProcessExecutor(PrefetchingExecutor):
                 "processes: use chainer_ext.MultithreadIterator there"
             )
         super().__init__(loader)
+        system.allow_many_files()
+        options = _with_start_method(options, loader)
         self._options, self._prefetch = options, prefetch
         self._supervisor = Supervisor(loader, options)
         self._closed = False
@@ -76,11 +80,11 @@ class ProcessExecutor(PrefetchingExecutor):
         wanted = 2 * workers if 0 < size < _LARGE else workers + 1
         return max(self._prefetch, min(wanted, _BUDGET // size if size else 8))
 
-    def _submit(self, task: Task, settings: Settings) -> None:
-        if not self._queue:  # All tasks in the queue have the same settings.
-            self._pickled_settings = pickle_settings(settings)
+    def _submit(self, task: Task, config: Config) -> None:
+        if not self._queue:  # All tasks in the queue have the same config.
+            self._pickled_config = pickle_config(config)
         self._supervisor.has_unassigned = True
-        self._queue.append(Request(task, self._pickled_settings))
+        self._queue.append(Request(task, self._pickled_config))
 
     def refresh(self) -> None:
         self._stop(PATIENCE)
@@ -147,15 +151,15 @@ class ProcessExecutor(PrefetchingExecutor):
         self._supervisor.limit_buffers(2 * self._depth() + MAX_HELD)
 
     def _warn(self) -> None:
-        messages = self._supervisor.warnings
+        warnings = self._supervisor.warnings
         if self._supervisor.starved and not self._warned_of_memory:
             ProcessExecutor._warned_of_memory = True
-            messages.append(
-                "shared memory (/dev/shm) is full, so batches take a slower way. Enlarge it "
-                "(in Docker: --shm-size), or lower n_processes or n_prefetch"
+            warnings.append(
+                "shared memory is full, so batches take a slower way. "
+                f"{system.FULL_MEMORY_ADVICE}, or lower n_processes or n_prefetch"
             )
-        while messages:
-            checks.warn(messages.pop(0))
+        while warnings:
+            messages.warn(warnings.pop(0))
 
     def _open(self, request: Request) -> Result:
         assert request.worker is not None and request.reply is not None
@@ -190,6 +194,16 @@ class ProcessExecutor(PrefetchingExecutor):
             self._stop(patience)
 
 
+def _with_start_method(options: WorkerOptions, loader: Loader) -> WorkerOptions:
+    chosen = options.start_method or multiprocessing.get_start_method(allow_none=True)
+    method = chosen or multiprocessing.get_all_start_methods()[0]
+    if method == "fork" and loader.holdings.has_polars:
+        # A forked Polars waits for ever for its threads. A script that expects forks has no
+        # `__main__` guard, so it is not imported: what it defines is sent along.
+        return options._replace(start_method="spawn", imports_main=False)
+    return options._replace(start_method=method)
+
+
 _executors: weakref.WeakSet[ProcessExecutor] = weakref.WeakSet()
 
 
@@ -198,7 +212,7 @@ def _for_all(method: Callable[[ProcessExecutor], None]) -> None:
         method(executor)
 
 
-os.register_at_fork(
+system.on_fork(
     before=lambda: _for_all(ProcessExecutor._keep_batches),
     after_in_child=lambda: _for_all(ProcessExecutor._disown),
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import functools
 import io
 import mmap
@@ -18,7 +17,11 @@ from typing import IO, Any, ClassVar
 import cloudpickle
 import numpy
 
-from chainer_ext.core import Array, Settings, checks, seeding
+from chainer_ext import messages, randomness
+from chainer_ext.protocols import Array
+from chainer_ext.scopes import Config
+from chainer_ext.sources import is_hdf5, reduce_hdf5
+from chainer_ext.systems import MappedFile, system
 
 # cloudpickle copies lambdas and the classes of the main script. When a result refers to such a
 # copy, it is sent as a token and arrives as the original.
@@ -30,7 +33,7 @@ _MOST_SHARED = 64  # The fork server takes 256 descriptors in all.
 
 
 def _global_generator(name: str) -> object:
-    return getattr(seeding, name)
+    return getattr(randomness, name)
 
 
 class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -42,12 +45,12 @@ class _FunctionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def pickle_settings(settings: Settings) -> bytes:
+def pickle_config(config: Config) -> bytes:
     try:
-        _FunctionPickler(stream := io.BytesIO(), 5).dump(settings)
+        _FunctionPickler(stream := io.BytesIO(), 5).dump(config)
     except Exception:
-        stream, configs = io.BytesIO(), [dict(filter(_can_send, x.items())) for x in settings[:2]]
-        _FunctionPickler(stream, 5).dump(Settings(configs[0], configs[1], settings.bit_generator))
+        stream, configs = io.BytesIO(), [dict(filter(_can_send, x.items())) for x in config[:2]]
+        _FunctionPickler(stream, 5).dump(Config(configs[0], configs[1], config.bit_generator))
     return stream.getvalue()
 
 
@@ -56,7 +59,7 @@ def _can_send(setting: tuple[str, object]) -> bool:
         _FunctionPickler(io.BytesIO(), 5).dump(setting)
     except Exception as error:
         message = f"chainer.config.{setting[0]} cannot be sent to worker processes: {error}"
-        checks.warn(message)
+        messages.warn(message)
         return False
     return True
 
@@ -71,51 +74,59 @@ class _JobPickler(_FunctionPickler):
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, 5)
         self.copied: dict[int, Any] = {}
-        _mappings.cache_clear()
+
+    @functools.cached_property
+    def _mapped_paths(self) -> system.MappedPaths:
+        return system.MappedPaths()
 
     def reducer_override(self, value: Any) -> Any:
-        if path := _mapped_file(value):
+        if is_hdf5(value):
+            return reduce_hdf5(value)
+        if _is_our_mapping(value) and value.base.is_at_its_path():
+            return _map_again, (value.base.path, value.base.status)
+        if path := self._mapped_file(value):
             order = "F" if value.flags.fnc else "C"
             mode = "r" if value.mode == "r" else "r+"
             arguments = path, value.dtype, mode, value.offset, value.shape, order
             return numpy.memmap, arguments
         is_array = type(value) in (numpy.ndarray, numpy.memmap)
-        if is_array and (whole := _file_map_under(value)) is not None:
+        if is_array and (whole := self._mapping_under(value)) is not None:
             offset = value.ctypes.data - whole.ctypes.data
             view = value.shape, value.dtype, offset, value.strides, value.flags.writeable
             return _view, (whole, type(value), *view)
         if _is_large_and_immutable(value) and (id(value) in _shared or len(_shared) < _MOST_SHARED):
-            return _open_shared, (reduction.DupFd(_share(value)), value.shape, value.dtype)
+            return _open_shared, (system.PassedFile(_share(value)), value.shape, value.dtype)
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, (type, FunctionType)):
             self.copied[id(value)] = _originals[id(value)] = value
         return reduced
 
+    def _mapped_file(self, value: Any) -> str | None:
+        """Where the file of a whole memmap is now. Its ``filename`` may name a newer file."""
+        is_whole = type(value) is numpy.memmap and isinstance(value.base, mmap.mmap)
+        return self._mapped_paths.find(value) if is_whole and value.mode != "c" else None
 
-def _mapped_file(value: Any) -> str | None:
-    """Where the file of a whole memmap is now. Its ``filename`` may name a newer file."""
-    is_whole = type(value) is numpy.memmap and isinstance(value.base, mmap.mmap)
-    if not is_whole or value.mode == "c":
+    def _mapping_under(self, view: Any) -> Any:
+        array = view.base
+        while (
+            isinstance(array, numpy.ndarray) or type(array).__name__ == "DummyArray"
+        ):  # as_strided.
+            if _is_our_mapping(array) or self._mapped_file(array):
+                return array
+            array = array.base
         return None
-    starts, paths = _mappings()
-    path = paths[bisect.bisect(starts, value.ctypes.data) - 1]
-    return path if os.path.isfile(path) else None  # Not so if it has been deleted.
 
 
-@functools.cache
-def _mappings() -> tuple[list[int], list[str]]:
-    """The address at which each mapping of this process begins, and its file."""
-    with open("/proc/self/maps", errors="surrogateescape") as maps:
-        lines = [line.rstrip("\n").split(maxsplit=5) for line in maps]
-    return [int(fields[0].split("-")[0], 16) for fields in lines], [fields[-1] for fields in lines]
+def _is_our_mapping(value: Any) -> bool:
+    """Whether this is the array of all the bytes of a packed file."""
+    return type(value) is numpy.ndarray and isinstance(value.base, MappedFile)
 
 
-def _file_map_under(array: Any) -> Any:
-    while isinstance(array, numpy.ndarray) or type(array).__name__ == "DummyArray":  # as_strided.
-        if _mapped_file(array):
-            return array
-        array = array.base
-    return None
+def _map_again(path: str, status: os.stat_result) -> Array:
+    memory = system.map_file(path)
+    if not os.path.samestat(memory.status, status):
+        raise FileNotFoundError(f"{path} was replaced while a worker was starting")
+    return numpy.ndarray(len(memory), numpy.uint8, memory)
 
 
 def _view(
@@ -142,7 +153,7 @@ def _share(array: Array) -> int:
     """Writes an array once, for all workers to map, as they would share it after a fork."""
     if (key := id(array)) not in _shared:
         file = tempfile.TemporaryFile()  # noqa: SIM115
-        array.tofile(file)
+        file.write(array.reshape(-1).view(numpy.uint8).data)
         file.flush()
         _shared[key] = file
         weakref.finalize(array, lambda: _shared.pop(key).close())
@@ -174,11 +185,11 @@ class JobFile:
         except (TypeError, pickle.PicklingError) as error:
             raise TypeError(
                 f"the dataset, converter or worker_init cannot be sent to a worker: {error}. "
-                'Open handles in worker_init, or pass start_method="fork"'
+                f"Open handles in worker_init{or_fork()}"
             ) from error
         pickler.dump(dict(pickler.copied))
         self._file.seek(0)
-        return JobFile, (None, reduction.DupFd(self._file.fileno()))
+        return JobFile, (None, system.PassedFile(self._file.fileno()))
 
     def close(self) -> None:
         if self._file is not None:
@@ -193,6 +204,11 @@ class JobFile:
             _copies.update(unpickler.load())
         _tokens.update({id(copy): token for token, copy in _copies.items()})
         return job
+
+
+def or_fork() -> str:
+    """The end of a piece of advice. Forking is advised only where it is safe."""
+    return ', or pass start_method="fork"' if system.IS_FORK_SAFE else ""
 
 
 def _look_up(token: int) -> Any:

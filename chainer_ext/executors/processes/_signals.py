@@ -8,7 +8,6 @@ takes them, and Python runs the handlers in the main thread all the same.
 
 from __future__ import annotations
 
-import ctypes
 import signal
 import threading
 from collections.abc import Callable
@@ -16,10 +15,9 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-_Handler = Callable[[int, "FrameType | None"], Any]
+from chainer_ext.systems import system
 
-_libc = ctypes.CDLL(None)
-_SIGACTION_BYTES = 256  # Room for any platform's `struct sigaction`.
+_Handler = Callable[[int, "FrameType | None"], Any]
 
 
 class SignalHold:
@@ -38,7 +36,7 @@ class SignalHold:
         for number in range(1, signal.NSIG):
             if callable(handler := signal.getsignal(number)):
                 self._handlers[number] = handler
-                _swap(number, self._catch)
+                system.swap_handler(number, self._catch)
 
     def _catch(self, number: int, frame: FrameType | None) -> None:
         # A repeated signal goes through, or a hook that is stuck could not be interrupted.
@@ -56,18 +54,8 @@ class SignalHold:
                 pending.callback(self._handlers[number], number, frame)
             for number, handler in self._handlers.items():
                 if signal.getsignal(number) == self._catch:
-                    _swap(number, handler)
+                    system.swap_handler(number, handler)
 
     def end_in_child(self) -> None:
         self._caught.clear()  # The trainer answers those.
         self.end()
-
-
-def _swap(number: int, handler: _Handler) -> None:
-    """Changes Python's handler alone. ``signal.signal`` would also evict one set from C."""
-    action = ctypes.create_string_buffer(_SIGACTION_BYTES)
-    _libc.sigaction(number, None, action)
-    try:
-        signal.signal(number, handler)
-    finally:
-        _libc.sigaction(number, action, None)

@@ -1,17 +1,32 @@
-"""Supervises the workers: starts them, hears their answers, and deals with their deaths."""
+"""Supervises the workers: starts them, hears their answers, and deals with their deaths.
+
+::
+
+    executor ── give ──▶ the least busy worker ── READY, then DONE for each task ──▶ listen
+        ▲                         │ dies
+        └── its requests are ◀────┘
+            unassigned again
+
+A worker answers its tasks in the order in which it got them, so the head of its list is what it was
+loading when it died. That request is run again, and is blamed only for a second death. Nothing runs
+in the background: the executor calls `listen` and `inspect` while it waits for a batch.
+"""
 
 from __future__ import annotations
 
 import pickle
-import select
 import time
 from typing import Any
 
-from chainer_ext.executors._executor import GRACE, PATIENCE
+from chainer_ext.executors._executor import GRACE, PATIENCE, TICK
 from chainer_ext.executors.processes import _child
-from chainer_ext.executors.processes._buffers import Mapping
+from chainer_ext.executors.processes._shipping import or_fork
 from chainer_ext.executors.processes._worker import Request, Worker, describe_exit, stop
 from chainer_ext.sources import Loader
+from chainer_ext.systems import system
+
+#: What multiprocessing reports of a worker whose fork server has died.
+_SERVER_LOST = 255
 
 
 class Supervisor:
@@ -27,8 +42,7 @@ class Supervisor:
     def __init__(self, loader: Loader, options: _child.WorkerOptions) -> None:
         self._loader = loader
         self._options = options
-        self._workers: dict[int, Worker] = {}
-        self._poller = select.poll()
+        self._workers: dict[system.Channel, Worker] = {}
         self._failed_starts = 0
         self.warnings: list[str] = []
         self.has_unassigned = False
@@ -48,33 +62,29 @@ class Supervisor:
         if best is None:
             return False
         best.give(request)
-        if best.channel.unsent:
-            self._poller.modify(best.channel.socket, select.POLLIN | select.POLLOUT)
         return True
 
-    def _start_worker(self) -> Worker:
+    def _start_worker(self, is_first_try: bool = True) -> Worker:
         taken = {worker.number for worker in self._workers.values()}
         worker = Worker(min(set(range(self._options.n_workers)) - taken))
         # Listed before the fork, so that the child closes our ends of its own pipes too.
-        self._workers[worker.channel.socket.fileno()] = worker
-        self._poller.register(worker.channel.socket, select.POLLIN)
+        self._workers[worker.channel] = worker
         try:
             worker.start(self._loader, self._options)
-        except (ConnectionError, EOFError) as error:  # The fork server runs the main script too.
-            raise self._start_error("was lost") from error
+        except (ConnectionError, EOFError) as error:
+            # A signal to the whole job has killed the fork server, or the main script fails in it.
+            if not is_first_try:
+                raise self._start_error("was lost") from error
+            self._remove(worker).let_go()
+            time.sleep(TICK)  # Until multiprocessing can see that the server has ended.
+            return self._start_worker(is_first_try=False)
         return worker
 
     def listen(self, timeout: float) -> None:
-        for descriptor, events in self._poller.poll(timeout * 1000):
-            worker = self._workers[descriptor]
-            if events & select.POLLOUT:
-                worker.channel.flush()
-                if not worker.channel.unsent:
-                    self._poller.modify(descriptor, select.POLLIN)
-            if events == select.POLLOUT:
-                continue
+        for channel in system.readable(self._workers, timeout):
+            worker = self._workers[channel]
             try:
-                messages = worker.channel.receive()
+                messages = channel.receive()
             except EOFError:
                 self._bury(worker)
                 continue
@@ -102,7 +112,8 @@ class Supervisor:
         total = size + (len(encoded) if isinstance(encoded, bytes) else 0)
         self.result_bytes = max(total, self.result_bytes * 7 // 8)
         if grown:
-            worker.buffers.maps[request.buffer] = Mapping(worker.channel.descriptors.popleft())
+            descriptor = worker.channel.descriptors.popleft()
+            worker.buffers.maps[request.buffer] = system.Mapping(descriptor)
         if request.dropped:
             request.free_buffer()
         if worker.tasks_given == self._options.max_tasks and not worker.requests:
@@ -134,7 +145,8 @@ class Supervisor:
         if worker.ready_at is None:
             self._failed_starts += 1
             # A signal may come from outside and hit every worker at once; an exit will recur.
-            if (code or 0) > 0 or self._failed_starts > 2 * self._options.n_workers + 1:
+            has_exited = code is not None and 0 < code < _SERVER_LOST
+            if has_exited or self._failed_starts > 2 * self._options.n_workers + 1:
                 raise self._start_error(ending)
         elif suspect is not None and guilty:
             suspect.deaths.append(ending)
@@ -148,14 +160,13 @@ class Supervisor:
         if method != "fork":
             advice = (
                 f"the {method!r} start method imports the main script again, so that must be a "
-                'file that keeps its work under `if __name__ == "__main__":`. Add that guard, or '
-                'pass start_method="fork"'
+                'file that keeps its work under `if __name__ == "__main__":`. Add that guard'
+                + or_fork()
             )
         return RuntimeError(f"a worker {ending} while starting: {advice}")
 
     def _remove(self, worker: Worker) -> Worker:
-        self._poller.unregister(worker.channel.socket)
-        del self._workers[worker.channel.socket.fileno()]
+        del self._workers[worker.channel]
         for request in worker.requests:
             request.worker, request.begun = None, False
         self.has_unassigned = True
@@ -171,6 +182,5 @@ class Supervisor:
 
     def _dismiss(self) -> list[Worker]:
         workers, self._workers = self._workers, {}
-        self._poller = select.poll()
         self._failed_starts = 0
         return list(workers.values())

@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
-import os
 import signal
-import socket
+import sys
 import time
+import types
 from collections import deque
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 
-from chainer_ext.core import Task
-from chainer_ext.executors.processes import _child, _files
+from chainer_ext.executors.processes import _child
 from chainer_ext.executors.processes._buffers import BufferPool
-from chainer_ext.executors.processes._channel import Channel
 from chainer_ext.executors.processes._shipping import JobFile
 from chainer_ext.executors.processes._signals import SignalHold
+from chainer_ext.ordering import Task
 from chainer_ext.sources import Loader
+from chainer_ext.systems import system
 
 
 class Request:
     """A task on its way through a worker."""
 
-    def __init__(self, task: Task, settings: bytes) -> None:
-        self.task, self.settings = task, settings
+    def __init__(self, task: Task, config: bytes) -> None:
+        self.task, self.config = task, config
         self.worker: Worker | None = None
         self.buffer = 0
         #: The encoded result and the bytes that it takes in the buffer.
@@ -54,26 +56,31 @@ class Worker:
         self.ready_at: float | None = None
         self.buffers = BufferPool()
         self.process: BaseProcess | None = None
-        ours, self._their_end = socket.socketpair()
-        self.channel = Channel(ours, blocking=False)
-        self._their_lifeline, self._lifeline = multiprocessing.Pipe(duplex=False)
+        ours, self._their_end = system.Channel.pair()
+        self.channel = system.Channel(ours, blocking=False)
+        self.lifeline = system.Lifeline()
 
     def start(self, loader: Loader, options: _child.WorkerOptions) -> None:
         job_file, hold = JobFile((loader, options.initializer)), SignalHold()
         self._has_initializer = options.initializer is not None
-        offsets = _files.offsets() if options.start_method == "fork" else {}
+        is_forked = options.start_method == "fork"
+        if options.start_method == "forkserver":
+            _preload_in_fork_server()
+        offsets = system.file_offsets() if is_forked else {}
+        lifeline = self.lifeline.their_end
         process = multiprocessing.get_context(options.start_method).Process(  # type: ignore[attr-defined]
             target=_child.main,
-            args=(job_file, self.number, self._their_end, self._their_lifeline, hold, offsets),
+            args=(job_file, self.number, self._their_end, lifeline, hold, offsets),
             name=f"chainer_ext-worker-{self.number}",
             daemon=True,
         )
         try:
-            with closing(job_file), self._their_end, self._their_lifeline:
-                if options.start_method == "fork":
+            with closing(job_file), self._their_end, lifeline, _main_script(options.imports_main):
+                if is_forked:
                     hold.begin()
                 process.start()
                 self.process = process
+                self.lifeline.attach(process)
         finally:
             hold.end()
 
@@ -84,7 +91,7 @@ class Worker:
         self.tasks_given += 1
         # Only on a second attempt is it worth a message to know that the task was reached.
         task, announce = request.task.encode(), bool(request.deaths)
-        self.channel.send((task, request.settings, announce, request.buffer, dropped))
+        self.channel.send((task, request.config, announce, request.buffer, dropped))
 
     def blocks(self, request: Request, since: float, grace: float) -> bool:
         """Whether `request` has been waiting behind some other task for `grace` seconds."""
@@ -117,9 +124,28 @@ class Worker:
 
     def let_go(self) -> None:
         self.channel.close()
-        self._lifeline.close()
+        self.lifeline.close()
         self.process = None
         self.requests.clear()  # They point back here, and a cycle would hold on to the buffers.
+
+
+def _preload_in_fork_server() -> None:
+    """Or each worker imports Chainer by itself. Multiprocessing has no getter for this list."""
+    server = importlib.import_module("multiprocessing.forkserver")._forkserver
+    if __package__ not in server._preload_modules:
+        multiprocessing.set_forkserver_preload([*server._preload_modules, __package__])
+
+
+@contextmanager
+def _main_script(is_imported: bool) -> Iterator[None]:
+    """Hides the script from multiprocessing, if a worker is not to import it."""
+    main = sys.modules["__main__"]
+    try:
+        if not is_imported:
+            sys.modules["__main__"] = types.ModuleType("__main__")
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def stop(workers: list[Worker], patience: float) -> None:
@@ -130,9 +156,8 @@ def stop(workers: list[Worker], patience: float) -> None:
             worker.ask_to_end()
         busy = [worker for worker in workers if not worker.wait(began + min(patience * 0.6, 2.0))]
         for worker in busy:
-            if worker.process is not None and worker.process.pid:
-                with suppress(ProcessLookupError):
-                    os.kill(worker.process.pid, _child.UNWIND)
+            with suppress(OSError):  # It has ended meanwhile.
+                worker.lifeline.unwind()
         for worker in busy:
             worker.wait(began + patience)
     finally:
@@ -149,5 +174,6 @@ def describe_exit(code: int | None) -> str:
     if code >= 0:
         return f"exited with code {code}"
     names = {number.value: number.name for number in signal.Signals}
-    hint = ", perhaps for lack of memory" if code == -signal.SIGKILL else ""
-    return f"was killed by {names.get(-code, 'a signal')} (signal {-code}){hint}"
+    name = names.get(-code, "a signal")
+    hint = ", perhaps for lack of memory" if name == "SIGKILL" else ""
+    return f"was killed by {name} (signal {-code}){hint}"

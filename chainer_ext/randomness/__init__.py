@@ -1,0 +1,15 @@
+"""All that reads, seeds or restores a random generator."""
+
+from chainer_ext.randomness import _libraries as libraries
+from chainer_ext.randomness._globals import (
+    NUMPY_GLOBAL,
+    PYTHON_GLOBAL,
+    SavedGlobals,
+    bit_generator,
+    globals_kept,
+    seed_globals,
+    use_bit_generator,
+)
+from chainer_ext.randomness._held import HeldGenerators, is_cupys, is_generator
+from chainer_ext.randomness._keys import bits, number, process_rank, resolve_seed
+from chainer_ext.randomness._stored import SavedGenerator, load_globals, reseed_cupy, save_globals

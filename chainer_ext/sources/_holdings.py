@@ -1,0 +1,122 @@
+"""What a dataset and a converter hold that loading must know of. One walk finds it all."""
+
+from __future__ import annotations
+
+import io
+import operator
+import socket
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from chainer_ext import objects, randomness
+from chainer_ext.epochs import BOOKKEEPING, EpochDataset
+from chainer_ext.objects import Found, Imprint
+
+_FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
+_PLAIN = frozenset({dict, list, tuple, *objects.IMMUTABLE})
+#: An array counts for an edit if it has at most so many bytes in all, or so many for each example.
+_SMALL_ARRAY = 4 << 20
+_LABEL_BYTES = 16
+#: Without workers, an edit matters only if it brings new generators or datasets, which lie near.
+_NEAR_ITEMS = 100
+
+
+class Holdings:
+    """The `roots` are named as the user knows them, for messages.
+
+    Attributes:
+        generators: The random generators.
+        epoch_datasets: The `EpochDataset`s.
+        streams: The paths of unfinished Python generators and iterators.
+        sockets: The connections.
+        files: The file objects.
+        has_polars: Whether there is an object of Polars, or code that uses it.
+    """
+
+    def __init__(self, **roots: object) -> None:
+        self._roots = {name: root for name, root in roots.items() if root is not None}
+        self.generators = randomness.HeldGenerators()
+        self.look_again()
+
+    def look_again(self) -> bool:
+        """Returns whether there are new random generators."""
+        found: list[Found] = []
+        self._visited: list[object] = []
+        for name, root in self._roots.items():
+            walk = objects.Walk(root, _is_wanted, _may_hold)
+            known = {id(each.value) for each in found}
+            found += [
+                x._replace(path=name + x.path) for x in walk.found if id(x.value) not in known
+            ]
+            self._visited += walk.visited
+
+        def of_kind(kind: type | tuple[type, ...]) -> list[Any]:
+            return [each.value for each in found if issubclass(type(each.value), kind)]
+
+        self.epoch_datasets: list[EpochDataset] = of_kind(EpochDataset)
+        self.sockets: list[socket.socket] = of_kind(socket.socket)
+        self.files: list[io.IOBase] = of_kind(_FILES)
+        self.streams = [x.path for x in found if _is_stream(x.value) and not x.is_in_library]
+        self.has_polars = any(_is_polars(each.value) for each in found)
+        return self.generators.update(x for x in found if randomness.is_generator(x.value))
+
+    def watch(self, original: object, n_examples: int | None) -> None:
+        """Has `is_edited` compare with the present state.
+
+        Args:
+            original: What the user gave, if the dataset is only a view of that.
+            n_examples: The dataset's length if it is loaded ahead, so that values count too.
+        """
+        self._watched = original, n_examples
+        visited = self._visited
+        if original is not self._roots["dataset"]:
+            visited = [*objects.Walk(original, lambda _: False, _is_wrapper).visited, *visited]
+        if n_examples is None:
+            self._imprint = Imprint(visited, _may_hold, BOOKKEEPING, -1, _NEAR_ITEMS)
+        else:
+            most_bytes = max(_SMALL_ARRAY, _LABEL_BYTES * n_examples)
+            self._imprint = Imprint(visited, _may_hold, BOOKKEEPING, most_bytes, None)
+
+    def accept_edits(self) -> None:
+        """For a caller that is about to restart its workers anyway."""
+        self.look_again()
+        self.watch(*self._watched)
+
+    def is_edited(self) -> bool:
+        """Never so with a stream, which would lose what has been loaded ahead."""
+        return not self.streams and self._imprint.is_outdated()
+
+
+def _is_wrapper(value: object) -> bool:
+    return type(value) in _PLAIN or objects.package_of(value) == "chainer"
+
+
+def _is_wanted(value: object) -> bool:
+    kind = type(value)
+    if kind in _PLAIN:
+        return False
+    if issubclass(kind, (EpochDataset, socket.socket, *_FILES)):
+        return True
+    return randomness.is_generator(value) or _is_stream(value) or _is_polars(value)
+
+
+def _may_hold(value: object) -> bool:
+    if type(value) in _PLAIN:
+        return True
+    is_find = randomness.is_generator(value) or _is_polars(value)
+    return not is_find and objects.is_part_of_dataset(value)
+
+
+def _is_stream(value: Any) -> bool:
+    kind = type(value)
+    if kind is types.GeneratorType:
+        return value.gi_frame is not None  # One that has ended is only left over.
+    is_pythons = kind.__module__ in ("builtins", "itertools", "_csv")
+    return is_pythons and issubclass(kind, Iterator) and operator.length_hint(value, 1) > 0
+
+
+def _is_polars(value: object) -> bool:
+    if type(value) is types.ModuleType:
+        return value.__name__ == "polars"
+    return objects.package_of(value) == "polars"

@@ -1,0 +1,166 @@
+"""The state of links and optimizers that Chainer's snapshot leaves out."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import chainer
+import chainer.link_hooks
+import numpy
+
+from chainer_ext.batching import send
+from chainer_ext.objects import nests
+from chainer_ext.protocols import Serializer
+from chainer_ext.state._format import CheckpointData
+from chainer_ext.state._inventory import Inventory
+from chainer_ext.state._serializers import Entries
+
+
+def all_links(inventory: Inventory, others: Mapping[str, object]) -> dict[str, Any]:
+    """Every link of the optimizers and among the `others`, once, by the key it is saved under."""
+    optimizers = inventory.actual_optimizers
+    roots = {f"updater/model:{name}": optimizer.target for name, optimizer in optimizers.items()}
+    roots.update({key: x for key, x in others.items() if isinstance(x, chainer.Link)})
+    found: dict[int, tuple[str, Any]] = {}
+    for key, root in roots.items():
+        for path, link in root.namedlinks():
+            found.setdefault(id(link), (key + path.rstrip("/"), link))
+    return dict(found.values())
+
+
+def signature(inventory: Inventory) -> dict[str, str | None]:
+    """None stands for a parameter that has no shape yet."""
+    found: dict[str, str | None] = {}
+    for name, optimizer in inventory.actual_optimizers.items():
+        found[f"optimizer {name}"] = type(optimizer).__name__
+        for path, p in optimizer.target.namedparams():
+            found[name + path] = None if p.array is None else f"{p.dtype}{list(p.shape)}"
+    return found
+
+
+def other_model(inventory: Inventory, data: CheckpointData) -> str | None:
+    """How the saved model differs from this one, if it does."""
+    theirs, ours = data.header["model"], signature(inventory)
+    for key in {**theirs, **ours}:
+        then, now = theirs.get(key, "missing"), ours.get(key, "missing")
+        if then != now and (None not in (then, now) or "missing" in (then, now)):
+            return f"{key} is {then} there, and {now} here"
+    return None
+
+
+def not_finite(inventory: Inventory) -> set[str]:
+    """The weights and the persistent values that hold a NaN or an infinity."""
+    found = set()
+    for key, link in all_links(inventory, {}).items():
+        for name in [*link._params, *link._persistent]:
+            value = vars(link)[name]
+            array = getattr(value, "array", value)
+            if isinstance(array, float) or getattr(array, "dtype", numpy.dtype(int)).kind in "fc":
+                device = chainer.backend.get_device_from_array(array)
+                with chainer.using_device(device):
+                    if not device.xp.isfinite(array).all():
+                        found.add(f"{key}/{name}")
+    return found
+
+
+def prepare_lazy_links(links: dict[str, Any], saved: Entries) -> None:
+    """Spectral normalization of a link without a size makes its vector at the first batch."""
+    for key, link in links.items():
+        for hook in link.local_link_hooks.values():
+            is_spectral = isinstance(hook, chainer.link_hooks.SpectralNormalization)
+            if is_spectral and not hook._initialized and f"{key}/{hook.vector_name}" in saved:
+                getattr(link, hook.weight_name).initialize(saved[f"{key}/{hook.weight_name}"].shape)
+                with chainer.using_device(link.device):
+                    hook._prepare_parameters(link)
+
+
+def move_persistents(links: dict[str, Any]) -> None:
+    """A value that was None, as in a batch normalization without a size, is loaded to the host."""
+    for link in links.values():
+        for name in link._persistent:
+            if isinstance(value := vars(link)[name], numpy.ndarray):
+                vars(link)[name] = link.device.send(value)
+
+
+def complete_rule_states(inventory: Inventory, saved: Entries) -> bool:
+    """Gives a state to each rule that could not load its saved one. Returns whether any did."""
+    with_state = {key.rpartition("/")[0] for key in saved if not key.endswith("/t")}
+    lacking = [
+        (parameter, rule)
+        for path, parameter, rule in inventory.rules()
+        if rule.state is None and f"updater/optimizer:{path}" in with_state
+    ]
+    for parameter, rule in lacking:
+        is_wider = rule._use_fp32_update and parameter.dtype == numpy.float16
+        rule._state = {}
+        rule.init_state(chainer.Variable(parameter.array.astype("f")) if is_wider else parameter)
+    return bool(lacking)
+
+
+def _is_state(value: object) -> bool:
+    """Whether it is a Variable that is no Parameter, or a nest of such."""
+    return set(map(type, nests.leaves(value))) == {chainer.Variable}
+
+
+def save(
+    inventory: Inventory, links: dict[str, Any], summing: set[str], serializer: Serializer
+) -> dict[str, object]:
+    """Returns entries for the header. The optimizers in `summing` have gradients under way."""
+    recurrent: dict[str, dict[str, object]] = {}
+    for key, link in links.items():
+        for name, value in vars(link).items() if hasattr(link, "reset_state") else ():
+            if value is None or _is_state(value):
+                saved = None if value is None else _save_state(f"{key}/{name}", value, serializer)
+                recurrent.setdefault(key, {})[name] = saved
+    for path, _, rule in inventory.rules():
+        if (master := getattr(rule, "_fp32_param", None)) is not None:
+            serializer(f"chainer_ext/fp32/{path}", master.array)
+    gradients = []  # The optimizers whose gradients matter: they are saved, or there are none.
+    for name, optimizer in inventory.actual_optimizers.items():
+        parameters = optimizer.target.namedparams(False)
+        held = {path: p.grad for path, p in parameters if p.grad is not None}
+        if name in summing or not held:
+            gradients.append(name)
+            for path, gradient in held.items():
+                serializer(f"chainer_ext/gradients/{name}{path}", gradient)
+    return {"model": signature(inventory), "recurrent": recurrent, "gradients": gradients}
+
+
+def _save_state(key: str, nest: object, serializer: Serializer) -> object:
+    """Returns whether the nest is a tuple, and the nest with keys in place of its Variables."""
+    keys = (f"chainer_ext/recurrent/{key}/{number}" for number in itertools.count())
+
+    def save_array(variable: Any) -> str:
+        name = next(keys)
+        serializer(name, variable.array)
+        return name
+
+    return type(nest) is tuple, nests.map_leaves(save_array, nest)
+
+
+def restore_recurrent(links: dict[str, Any], data: CheckpointData) -> None:
+    for key, states in data.header.get("recurrent", {}).items():
+        for name, state in states.items() if key in links else ():
+            link = links[key]
+            if state is not None:
+                arrays = nests.map_leaves(lambda x: data.arrays[x].copy(), state[1])
+                nest = nests.map_leaves(chainer.Variable, send(arrays, link.device))
+                setattr(link, name, tuple(nest) if state[0] else nest)
+            elif _is_state(getattr(link, name, None)):
+                setattr(link, name, None)
+
+
+def restore_optimizers(inventory: Inventory, data: CheckpointData) -> None:
+    for path, parameter, rule in inventory.rules():
+        if (master := data.arrays.get(f"chainer_ext/fp32/{path}")) is not None:
+            rule._fp32_param = chainer.Variable(parameter.device.send(master.copy()))
+    for name, optimizer in inventory.optimizers.items():
+        if name in data.header.get("gradients", ()):
+            optimizer.target.cleargrads()
+            for path, parameter in optimizer.target.namedparams():
+                if (gradient := data.arrays.get(f"chainer_ext/gradients/{name}{path}")) is not None:
+                    parameter.grad = parameter.device.send(gradient.copy())
+        if hasattr(optimizer, "is_changed"):  # Or ChainerMN spends a batch on copying the weights.
+            optimizer.is_changed(optimizer.target)

@@ -1,0 +1,122 @@
+"""The objects beside the updater that have state: extensions, triggers, and what the user declares.
+
+The script may have been edited since the save. So each part is loaded from the saved part that
+matches it, or else starts afresh.
+"""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import chainer
+
+from chainer_ext import objects
+from chainer_ext.protocols import Serializer
+from chainer_ext.state._attributes import Numbers
+from chainer_ext.state._known_types import Moment, known, serialize_attributes
+from chainer_ext.state._matching import Identity
+from chainer_ext.state._serializers import Copier, Entries, Restorer, on_host
+
+
+class Part(NamedTuple):
+    identity: Identity
+    found: objects.Found
+    #: Whether it has a ``serialize`` method that is to be called.
+    has_serialize: bool = True
+
+    @property
+    def value(self) -> Any:
+        """Looked up again, since a trigger replaces its summary from time to time."""
+        path, value, holder, _ = self.found
+        return getattr(holder, "__dict__", {}).get(path.rpartition(".")[2], value)
+
+    def serialize(self, serializer: Serializer, identity: Identity | None = None) -> None:
+        identity = identity or self.identity
+        value = self.value
+        if self.has_serialize:
+            value.serialize(serializer[identity.own_key])
+        if names := known(value).state:
+            serialize_attributes(value, names, serializer[identity.key])
+
+    def copy(self, identity: Identity | None = None) -> Entries:
+        copier = Copier()
+        self.serialize(copier, identity)
+        return on_host(copier.target)
+
+
+class StateCopy:
+    """The state of the stop trigger before it answers. It is taken in every iteration.
+
+    So all lookups are done beforehand, for the sake of benchmarks/storing.py.
+
+    Attributes:
+        values: The state of `parts`. The stop trigger's other parts are saved with the rest.
+    """
+
+    def __init__(self, parts: list[Part]) -> None:
+        self._numbers = [part.value for part in parts if isinstance(part.value, Numbers)]
+        # A link is too large to copy so often.
+        self.parts = [x for x in parts if not isinstance(x.value, (Numbers, chainer.Link))]
+        self.values: dict[str, object] = {}
+        root = Copier(self.values)
+        self._serializable = [
+            (part, root[part.identity.own_key]) for part in self.parts if part.has_serialize
+        ]
+        self._attributes = [
+            (part, names, root[part.identity.key])
+            for part in self.parts
+            if (names := known(part.value).state)
+        ]
+
+    def take(self) -> None:
+        self.values.clear()
+        for part, copier in self._serializable:
+            part.value.serialize(copier)
+        for part, names, copier in self._attributes:
+            serialize_attributes(part.value, names, copier)
+        for numbers in self._numbers:
+            numbers.freeze()
+
+
+def load(part: Part, identity: Identity, saved: Entries) -> str | None:
+    """Loads the state that was saved for `identity`. Returns what starts afresh, if anything."""
+    fresh = part.copy(identity)
+    if isinstance(part.value, Numbers):  # It knows by itself what was not saved.
+        fresh = {}
+    restorer = Restorer(saved, fresh)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # Chainer's, of keys that are missing.
+        try:
+            part.serialize(restorer, identity)
+        except Exception as error:
+            with suppress(Exception):
+                part.serialize(Restorer(fresh, {}), identity)
+            return f"{part.identity} ({type(error).__name__}: {error})"
+    is_listed = restorer.new_keys and not known(part.value).is_clock
+    return f"{', '.join(restorer.new_keys[:3])} of {part.identity}" if is_listed else None
+
+
+def restore(
+    parts: list[Part], matches: dict[Identity, Identity], saved: Entries, now: dict[str, Moment]
+) -> list[str]:
+    """Returns what starts afresh. `now` has the moment of stop triggers, and under "" the rest."""
+    # An outer part loads its inner parts by position, so a new inner part may get another's
+    # state. Its fresh state is therefore copied first, and put back in its turn.
+    fresh = {part.identity: part.copy() for part in parts if part.identity not in matches}
+    afresh = []
+    # The stop trigger comes last, since an extension that holds it has saved its later state.
+    for part in sorted(parts, key=lambda part: part.identity.role == "stop_trigger"):
+        identity, facts = part.identity, known(part.value)
+        moment = now.get(identity.role, now[""])
+        if identity in matches:
+            afresh.append(load(part, matches[identity], saved))
+        elif facts.is_clock:
+            part.value._previous_iteration, part.value._previous_epoch_detail = moment[:2]
+        elif fresh[identity]:
+            load(part, identity, fresh[identity])
+            if not identity.path or identity.owner not in afresh:  # Not each part of a new whole.
+                afresh.append(str(identity))
+        facts.settle(part.value, moment)
+    return list(filter(None, afresh))
