@@ -4,6 +4,7 @@ import sys
 # Before NumPy loads. BLAS threads only spin while the tests keep every core busy, and without
 # bytecode each of the many interpreters that they start would compile Chainer again.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it goes to the network.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 

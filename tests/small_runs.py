@@ -80,3 +80,34 @@ def indices(trainer):
 
 def rate(trainer):
     return trainer.optimizer.lr
+
+
+def loop(
+    out,
+    iterations=18,
+    until=None,
+    *,
+    optimizer=chainer.optimizers.MomentumSGD,
+    iterator=lambda: chainer_ext.SerialIterator(table(), 4),
+    observe=lambda iteration: None,
+    device=-1,
+    **options,
+):
+    """`script` as a loop. Returns the iterations that it has trained, and the model."""
+    numpy.random.seed(0)
+    model = L.Classifier(chainer.Sequential(L.Linear(4, 5), F.dropout, L.Linear(5, 3)))
+    model.to_device(device)
+    optimizer = optimizer().setup(model)
+    seen = []
+    with contextlib.suppress(Interruption), iterator() as batches:
+        with chainer_ext.LoopCheckpoint(
+            out, batches, optimizer, (7, "iteration"), **options
+        ) as run:
+            while run.iteration < iterations:
+                optimizer.update(model, *chainer_ext.concat_examples(batches.next(), device))
+                seen.append(run.iteration + 1)
+                observation = observe(seen[-1])
+                if seen[-1] == until:
+                    raise Interruption
+                run.step(observation)
+    return seen, model

@@ -11,13 +11,19 @@ from pathlib import Path
 
 import chainer
 import numpy
+import pytest
 
 import chainer_ext
+from chainer_ext.systems import system
 
 ROOT = Path(__file__).parents[1]
-Serial = chainer_ext.ToggleableShufflingSerialIterator
-Multiprocess = chainer_ext.ToggleableShufflingMultiprocessIterator
-Multithread = chainer_ext.ToggleableShufflingMultithreadIterator
+FIXTURES = ROOT / "tests" / "fixtures"
+Serial = chainer_ext.SerialIterator
+Multiprocess = chainer_ext.MultiprocessIterator
+Multithread = chainer_ext.MultithreadIterator
+SYSTEM_IS_LINUX = system.__name__.endswith("linux")  # Not so under the imitation of macOS.
+linux_only = pytest.mark.skipif(not SYSTEM_IS_LINUX, reason="needs what only Linux has")
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork or POSIX signals")
 KINDS = {
     "serial": Serial,
     "multiprocess": functools.partial(Multiprocess, n_processes=2),

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import Union
 
 import numpy
@@ -40,16 +40,45 @@ class Ragged:
     @classmethod
     def join(cls, parts: list[Ragged], places: Indices) -> Ragged:
         """The rows of all `parts`, of which the i-th goes to row ``places[i]``."""
-        whole = cls(parts[0].values, None, numpy.concatenate([part.lengths for part in parts]))
-        if (sources := whole._sources(numpy.concatenate([part.starts for part in parts]))) is None:
-            pieces = [row for part in parts for row in part]
-        else:
-            first_rows = list(accumulate(map(len, parts[:-1]), initial=0))
-            cuts = [*whole.starts[first_rows].tolist(), None]
-            pieces = [x.values.take(sources[a:b], 0) for x, a, b in zip(parts, cuts, cuts[1:])]
-        values = numpy.concatenate(pieces, dtype=whole.values.dtype)
         rows = places.argsort()
-        return cls(values, whole.starts[rows], whole.lengths[rows])
+        lengths = numpy.concatenate([part.lengths for part in parts])
+        first = parts[0].values
+        if width := _short_width(first, lengths):
+            pieces = [part._windows(width) for part in parts]
+            values = numpy.concatenate(pieces, dtype=first.dtype)
+            values = values.reshape(len(values) * width, *first.shape[1:])
+            starts = rows * width
+        else:
+            values = numpy.concatenate([row for part in parts for row in part], dtype=first.dtype)
+            starts = (lengths.cumsum() - lengths)[rows]
+        return cls(values, starts, lengths[rows])
+
+    def cut(self, rows: slice) -> Ragged:
+        """Some of the rows, in the same memory."""
+        return Ragged(self.values, self.starts[rows], self.lengths[rows])
+
+    @property
+    def has_short_rows(self) -> bool:
+        return bool(_short_width(self.values, self.lengths))
+
+    def _windows(self, width: int) -> Array:
+        """For each row a copy of `width` values from its start on, whatever follows the row."""
+        values = self.values
+        last_start = len(values) - width
+        if not len(values):
+            return numpy.zeros((len(self), width, *values.shape[1:]), values.dtype)
+        if last_start < 0 or not values.flags.c_contiguous:
+            return values.take(self.starts[:, None] + numpy.arange(width), 0, None, "clip")
+        # Item i of this view is the bytes of values[i : i + width], so NumPy copies a row in one
+        # piece. The benchmark's tokens row rests on that.
+        step = values.nbytes // len(values)
+        items: Array = numpy.ndarray(last_start + 1, f"V{width * step}", values, 0, (step,))
+        result = items[numpy.minimum(self.starts, last_start)].view(values.dtype)
+        result = result.reshape(len(self), width, *values.shape[1:])
+        for row in (self.starts > last_start).nonzero()[0].tolist():
+            rest = values[self.starts[row] :]
+            result[row, : len(rest)] = rest
+        return result
 
     def compact(self) -> Ragged:
         if self._is_compact:
@@ -71,23 +100,31 @@ class Ragged:
         return sources
 
     def padded(self, padding: object) -> Array:
-        values, longest = self.values, int(self.lengths.max())
+        values = self.values
         fill = numpy.asarray(padding).astype(values.dtype)  # -1 is 255 in uint8, as in Chainer.
-        if not longest or longest * values.strides[0] > _LONG:
-            result = numpy.empty((len(self), longest, *values.shape[1:]), values.dtype)
-            for target, row in zip(result, self):
-                target[: len(row)], target[len(row) :] = row, fill
+        if width := _short_width(values, self.lengths):
+            result = self._windows(width)
+            result[_gaps(width).take(self.lengths, 0)] = fill
             return result
-        steps = numpy.arange(longest)
-        if values.flags.c_contiguous and self.starts.max() + longest <= len(values):
-            # A view whose i-th row is values[i : i + longest], so each row is copied in one piece.
-            shape = len(values) - longest + 1, longest, *values.shape[1:]
-            strides = values.strides[0], *values.strides
-            result = numpy.ndarray(shape, values.dtype, values, 0, strides)[self.starts]
-        else:
-            result = values.take(self.starts[:, None] + steps, 0, None, "clip")
-        result[steps >= self.lengths[:, None]] = fill
+        result = numpy.empty((len(self), int(self.lengths.max()), *values.shape[1:]), values.dtype)
+        for target, row in zip(result, self):
+            target[: len(row)] = row
+            target[len(row) :] = fill
         return result
+
+
+def _short_width(values: Array, lengths: Indices) -> int:
+    """The length of the longest row, or 0 if the rows are best copied one by one."""
+    longest = int(lengths[lengths.argmax()])  # Quicker than `max`.
+    # Bytes count as four, which bounds the tables of `_gaps`.
+    is_short = values.size and longest * max(values.nbytes // len(values), 4) <= _LONG
+    return longest if is_short else 0
+
+
+@functools.lru_cache(maxsize=128)
+def _gaps(width: int) -> Array:
+    """Row n is False n times, and then True. Looking rows up is quicker than comparing."""
+    return ~numpy.tri(width + 1, width, -1, bool)
 
 
 #: One field of all the examples of a batch. A list holds values that NumPy does not stack.

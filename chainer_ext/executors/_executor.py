@@ -16,7 +16,7 @@ import chainer
 
 from chainer_ext.ordering import Task
 from chainer_ext.scopes import Config
-from chainer_ext.sources import Loader, Result
+from chainer_ext.sources import Loader, ReadAhead, Result
 
 TICK = 0.1  # Seconds between looks at what raises no event.
 GRACE = 2.0  # Seconds that the wanted task waits behind one that is no longer wanted.
@@ -32,10 +32,12 @@ class Executor:
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
+        self._read_ahead = ReadAhead.of(loader)
 
     def load(self, task: Task, guesses: Iterator[Task], timeout: float | None) -> Result:
         """The result of `task`, which `guesses` are expected to follow."""
-        return self.loader.load(task)
+        result = self._read_ahead.load(task) if self._read_ahead else None
+        return result or self.loader.load(task)
 
     def drop(self) -> None:
         """Forgets what has been loaded ahead."""

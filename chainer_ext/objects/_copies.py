@@ -101,7 +101,11 @@ class _Copier:
                 assign(twin, place, self.copy(item))
         if type(twin) not in (dict, list):
             for name, item in attributes_of(value).items():
-                if isinstance(name, str) and (own := self.copy(item)) is not item:
+                if (
+                    isinstance(name, str)
+                    and name != "__dict__"
+                    and (own := self.copy(item)) is not item
+                ):
                     object.__setattr__(twin, name, own)
         return twin
 

@@ -189,7 +189,7 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
         (name, member)
         for base in kind.__mro__
         for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType or name == "__self__"
+        if (type(member) is types.MemberDescriptorType and name != "__dict__") or name == "__self__"
     ]
 
 

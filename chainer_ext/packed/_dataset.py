@@ -13,7 +13,7 @@ from chainer_ext import checks, messages
 from chainer_ext.objects import Layout, nests
 from chainer_ext.packed._format import Contents, open_folder
 from chainer_ext.protocols import Array, Example, Indices
-from chainer_ext.sources import SELECTORS, Copies, Selection
+from chainer_ext.sources import FROZEN, SELECTORS, Copies, Selection
 
 
 class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
@@ -102,3 +102,4 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
 
 SELECTORS[PackedDataset] = PackedDataset._select
+FROZEN.add(PackedDataset)

@@ -42,6 +42,7 @@ class Loader:
 
     Attributes:
         stacks: Whether the converter is ``concat_examples``, which can work a column at a time.
+        padding: That converter's.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class Loader:
         is_concat = function is concat_examples or function is chainer.dataset.concat_examples
         self.stacks = is_concat and set(keywords) <= {"padding"}
         self._arrays = plain_arrays(dataset) if self.stacks else ()
-        self._padding = keywords.get("padding")
+        self.padding = keywords.get("padding")
         self._arguments = (None,) if _takes_device(options.converter) else ()
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -114,7 +115,7 @@ class Loader:
             if self._arrays and vars(self.dataset)["_datasets"] is self._arrays:
                 return tuple([x.take(rows, 0) for x in self._arrays])
             selection = select(self.dataset, rows)
-            return selection and join_columns(selection.stack(), self._padding)
+            return selection and join_columns(selection.stack(), self.padding)
         except Exception:  # The longer way meets the error again, and names the example.
             return None
 
@@ -143,7 +144,7 @@ class Loader:
         length = len(rows.columns[0] if isinstance(rows, Columns) else rows)
         converter = self.options.converter
         if self.stacks or converter is None:
-            arrays = concat_rows(rows, self._padding, None if bad else task.indices)
+            arrays = concat_rows(rows, self.padding, None if bad else task.indices)
             return ConvertedBatch(arrays, length)
         rows = rows.rows() if isinstance(rows, Columns) else rows
         scope = scope_of("converter", task.spans[0], self.options.rank, self.holdings.generators)

@@ -43,6 +43,10 @@ def signature(inventory: Inventory) -> dict[str, str | None]:
 def other_model(inventory: Inventory, data: CheckpointData) -> str | None:
     """How the saved model differs from this one, if it does."""
     theirs, ours = data.header["model"], signature(inventory)
+    for key, link in all_links(inventory, {}).items():
+        if any(hook.use_gamma for hook in _waiting_hooks(link)):  # It makes that parameter later.
+            gamma = f"{key.removeprefix('updater/model:')}/gamma"
+            ours[gamma] = theirs.get(gamma, "missing")
     for key in {**theirs, **ours}:
         then, now = theirs.get(key, "missing"), ours.get(key, "missing")
         if then != now and (None not in (then, now) or "missing" in (then, now)):
@@ -65,12 +69,16 @@ def not_finite(inventory: Inventory) -> set[str]:
     return found
 
 
-def prepare_lazy_links(links: dict[str, Any], saved: Entries) -> None:
+def _waiting_hooks(link: Any) -> list[Any]:
     """Spectral normalization of a link without a size makes its vector at the first batch."""
+    kind = chainer.link_hooks.SpectralNormalization
+    return [x for x in link.local_link_hooks.values() if isinstance(x, kind) and not x._initialized]
+
+
+def prepare_lazy_links(links: dict[str, Any], saved: Entries) -> None:
     for key, link in links.items():
-        for hook in link.local_link_hooks.values():
-            is_spectral = isinstance(hook, chainer.link_hooks.SpectralNormalization)
-            if is_spectral and not hook._initialized and f"{key}/{hook.vector_name}" in saved:
+        for hook in _waiting_hooks(link):
+            if f"{key}/{hook.vector_name}" in saved:
                 getattr(link, hook.weight_name).initialize(saved[f"{key}/{hook.weight_name}"].shape)
                 with chainer.using_device(link.device):
                     hook._prepare_parameters(link)

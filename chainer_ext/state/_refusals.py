@@ -73,15 +73,14 @@ class Definition:
         saved, changed = _settings(header, settings), header["settings"]
         may_be_loaded = self._has_state or header.get("began_with_state")
         for key in {**saved, **settings} if "definition" in header else saved:
-            then: Any = saved.get(key, _UNSET)
-            now: Any = settings.get(key, _UNSET)
+            old, new = saved.get(key, _UNSET), settings.get(key, _UNSET)
             is_state = (may_be_loaded and key.startswith(self._stateful_samplers)) or (
                 self._has_state and key in changed
             )
             # A hook or a sampler that has come or gone is named once, and not by each attribute.
-            is_detail = _UNSET in (then, now) and not key.startswith("hyper") and PRESENT not in key
-            if then != now and repr(then) != repr(now) and not is_state and not is_detail:
-                yield _difference(key, then, now, changed.get(key))
+            is_detail = _UNSET in (old, new) and not key.startswith("hyper") and PRESENT not in key
+            if old != new and repr(old) != repr(new) and not is_state and not is_detail:
+                yield _difference(key, old, new, changed.get(key))
 
 
 def _fingerprints(header: Mapping[str, Any]) -> dict[str, Fingerprint | None]:

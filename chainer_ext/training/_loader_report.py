@@ -1,8 +1,10 @@
-"""Shows whether the loader is the bottleneck."""
+"""Shows where a run's time goes, and whether the loader matters."""
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 import time
 from typing import Any
 
@@ -12,14 +14,18 @@ from chainer_ext import messages
 from chainer_ext.iterators import unwrap
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, is_follower
-from chainer_ext.training._timing import timed_class, timed_converter
+from chainer_ext.training._time_table import Seconds, time_table
+from chainer_ext.training._timing import timed_class, timed_converter, timed_entry_class
+
+#: The clock, the examples served, and the seconds of waiting and of converting.
+_Counters = tuple[float, int, float, float]
 
 
 class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
-    """Reports how much of a run's time goes to getting batches.
+    """Shows where a run's time goes. Print it, during the run or after it, for a table and advice.
 
-    ``loader/wait`` is the share of time in ``next()``, ``loader/convert`` that in the updater's
-    converter, and ``loader/examples_per_sec`` the speed. They are (value, weight) pairs, so the
+    It also reports ``loader/wait``, the share of time in ``next()``; ``loader/convert``, that in
+    the updater's converter; and ``loader/examples_per_sec``. They are (value, weight) pairs, so the
     means that LogReport and PlotReport take are totals over their interval.
 
     Args:
@@ -31,48 +37,90 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
 
     def __init__(self, iterator: Any = "main", *, prefix: str = "loader") -> None:
         self._iterator: Any = iterator if isinstance(iterator, str) else _checked(iterator)
-        self._prefix = prefix
-        self._own_class: type | None = None
+        self._keys = [f"{prefix}/{key}" for key in ("examples_per_sec", "wait", "convert")]
+        #: The objects that have a timing class for the run, with their own.
+        self._own_classes: list[tuple[object, type]] = []
         self._updater: Any = None
         self._seconds_converting = 0.0
+        self._seconds_by_name: dict[str, float] = {}
+        self._first: _Counters | None = None
+        self._final: _Counters | None = None
 
     def initialize(self, trainer: Trainer) -> None:
         if isinstance(self._iterator, str):
             self._iterator = _checked(trainer.updater.get_iterator(self._iterator))
         if self._iterator is not None and not hasattr(self._iterator, "seconds_waited"):
-            self._own_class = type(self._iterator)
-            self._iterator.__class__ = timed_class(self._own_class)
+            self._lend_class(self._iterator, timed_class(type(self._iterator)))
         if callable(vars(trainer.updater).get("converter")):
             self._updater = trainer.updater
             self._converter = self._updater.converter
-            self._updater.converter = self._stand_in = timed_converter(self._converter, self._add)
-        self._last = self._read()
+            self._stand_in = timed_converter(self._converter, self._count_conversion)
+            self._updater.converter = self._stand_in
+        for name, entry in trainer._extensions.items():
+            is_timed = isinstance(getattr(type(entry), "extension", None), property)
+            if not (is_timed or entry.extension is self):
+                call = functools.partial(_call_for_reports, name, _reports_of(trainer))
+                self._lend_class(entry, timed_entry_class(type(entry), call))
+        self._seconds_by_name = {}
+        self._first = self._last = self._read()
+        self._final = None
 
-    def _add(self, seconds: float) -> None:
+    def _lend_class(self, owner: object, kind: type) -> None:
+        self._own_classes.append((owner, type(owner)))
+        owner.__class__ = kind
+
+    def _count_conversion(self, seconds: float) -> None:
         self._seconds_converting += seconds
 
+    def _count_seconds(self, name: str, seconds: float) -> None:
+        self._seconds_by_name[name] = self._seconds_by_name.get(name, 0.0) + seconds
+
     def finalize(self) -> None:
+        self._final = self._final or self._read()
         if self._updater is not None and self._updater.converter is self._stand_in:
             self._updater.converter = self._converter
-        if self._own_class is not None:
-            self._iterator.__class__, self._own_class = self._own_class, None
+        while self._own_classes:
+            owner, kind = self._own_classes.pop()
+            owner.__class__ = kind
             for name in ("examples_served", "seconds_waited"):
-                vars(self._iterator).pop(name, None)
+                vars(owner).pop(name, None)
 
-    def _read(self) -> tuple[float, int, float, float]:
+    def _read(self) -> _Counters:
         examples = getattr(self._iterator, "examples_served", 0)
         waited = getattr(self._iterator, "seconds_waited", 0)
         return time.perf_counter(), examples, waited, self._seconds_converting
 
     def __call__(self, trainer: Trainer) -> None:
-        last, self._last = self._last, self._read()
-        seconds, examples, waited, converted = (now - then for now, then in zip(self._last, last))
+        now = self._read()
+        seconds, *amounts = map(operator.sub, now, self._last)
+        self._last = now
         weight = math.ceil(seconds * 1e6)  # Chainer cannot load a sum of weights that is a float.
-        amounts = {"examples_per_sec": examples, "wait": waited, "convert": converted}
-        if examples:
-            chainer.report(
-                {f"{self._prefix}/{k}": (x / seconds, weight) for k, x in amounts.items()}
-            )
+        if amounts[0]:
+            chainer.report({key: (x / seconds, weight) for key, x in zip(self._keys, amounts)})
+
+    def __repr__(self) -> str:
+        if self._first is None:
+            return "<LoaderReport of a run that has not begun>"
+        total, _, waited, converted = map(operator.sub, self._final or self._read(), self._first)
+        return time_table(Seconds(total, waited, converted, self._seconds_by_name), self._iterator)
+
+
+def _reports_of(trainer: Trainer) -> list[LoaderReport]:
+    found = [entry.extension for entry in trainer._extensions.values()]
+    return [each for each in found if isinstance(each, LoaderReport)]
+
+
+def _call_for_reports(
+    name: str, reports: list[LoaderReport], extension: Any, trainer: Trainer
+) -> None:
+    before = [report._read() for report in reports]
+    try:
+        extension(trainer)
+    finally:
+        for report, then in zip(reports, before):
+            # An extension may read the report's iterator, and that time has a line already.
+            seconds, _, waited, converted = map(operator.sub, report._read(), then)
+            report._count_seconds(name, seconds - waited - converted)
 
 
 def _checked(iterator: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ import chainer
 
 from chainer_ext.protocols import Converter
 from chainer_ext.training._protocols import Trainer
+
+_RUN = chainer.training.Trainer.run.__code__
 
 
 @contextmanager
@@ -51,3 +54,33 @@ def timed_class(kind: Any) -> type:
     if kind.next is kind.__next__:
         members["next"] = timed_next
     return type(kind.__name__, (kind,), members)
+
+
+def timed_entry_class(kind: type, call: Callable[[Any, Trainer], object]) -> type:
+    """A subclass for the entry in which a trainer keeps an extension.
+
+    ``Trainer.run`` alone gets a stand-in, which passes the extension to `call`. Everybody else,
+    such as a snapshot or ``get_extension``, sees the extension itself.
+    """
+
+    def get(entry: object) -> object:
+        extension = vars(entry)["extension"]
+        is_for_run = sys._getframe(1).f_code is _RUN
+        return _TimedExtension(extension, call) if is_for_run else extension
+
+    def assign(entry: object, extension: object) -> None:
+        vars(entry)["extension"] = extension
+
+    return type(kind.__name__, (kind,), {"extension": property(get, assign)})
+
+
+class _TimedExtension:
+    def __init__(self, extension: object, call: Callable[[Any, Trainer], object]) -> None:
+        self._extension = extension
+        self._call = call
+
+    def __call__(self, trainer: Trainer) -> object:
+        return self._call(self._extension, trainer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._extension, name)

@@ -44,7 +44,6 @@ DATASETS = {
     "nested": datasets.TupleDataset(datasets.TupleDataset(T, T), T),
     "list column": datasets.TupleDataset(X, T.tolist()),
     "big-endian": datasets.TupleDataset(X.astype(">f4"), T.astype(">i4")),
-    "masked": numpy.ma.masked_less(X, 1000),
     "subclass": Doubled(X, T),
     "tabular": TABLE,
     "tabular tuple": TABLE.astuple().with_converter(None),
@@ -78,7 +77,7 @@ def test_memmaps(make, tmp_path):
 @pytest.mark.parametrize("name", ["tuple", "dict", "sub", "joined", "tabular slice"])
 def test_array_backed_datasets_are_not_read_row_by_row(name, monkeypatch):
     iterator = Serial(DATASETS[name], 3)
-    monkeypatch.delattr(chainer.dataset, "concat_examples")
+    monkeypatch.setattr(chainer.dataset, "concat_examples", lambda *_: 1 / 0)
     monkeypatch.setattr(type(DATASETS[name]), "__getitem__", None)
     assert len(concat_examples(iterator.next())) == 2
 
@@ -185,7 +184,7 @@ def test_a_converted_batch_is_sliced_by_rows():
 def test_a_converted_batch_refuses_what_would_be_wrong():
     batch = Serial(X, 5, converter=lambda rows: numpy.stack(rows, 1)).next()
     with pytest.raises(TypeError, match=r"chainer_ext\.concat_examples"):
-        chainer.dataset.concat_examples(batch)
+        list(batch)
     with pytest.raises(ValueError, match=r"5 examples.*\(20, 5, 30\)"):
         batch[::2]
 

@@ -6,6 +6,7 @@ import numpy
 import pytest
 from support import Serial, assert_same, flat, load, save
 
+import chainer_ext
 from chainer_ext import BootstrapDataset
 
 N = 1003
@@ -290,3 +291,16 @@ def test_a_weighted_item_has_its_rows_in_random_order():
     rows = numpy.arange(100)
     view = BootstrapDataset(rows, None, 300, 100, 10, scheme="replacement", weights=numpy.ones(100))
     assert {row for item in view[:] for row in item[:10]} == set(rows)
+
+
+def test_items_that_would_all_hold_every_row_are_refused():
+    with pytest.raises(ValueError, match='scheme="replacement"'):
+        chainer_ext.BootstrapDataset(numpy.arange(100.0), None, 50, 100, 1)
+
+
+def test_out_of_bag_just_after_a_pass_asks_which_epoch_is_meant():
+    view = chainer_ext.BootstrapDataset(numpy.arange(200), None, 4, 200, 1, scheme="replacement")
+    batches = list(chainer_ext.SerialIterator(view, 1, repeat=False, shuffle=False))
+    with pytest.raises(ValueError, match="epoch=0"):
+        view.out_of_bag(3)
+    assert not len(numpy.intersect1d(batches[3][0], view.out_of_bag(3, epoch=0)))

@@ -141,7 +141,7 @@ def early_stopping(trainer):
 )
 def test_a_resumed_run_ends_the_same(prepare, tmp_path, capsys):
     def attempt(out, crash_at=None):
-        trainer = build(tmp_path / out, (30, "iteration"))
+        trainer = build(tmp_path / out, (30, "iteration"), skip_finished=True)
         prepare(trainer)
         return finish(trainer, crash_at)
 
@@ -187,16 +187,18 @@ def test_float16_with_master_weights_and_loss_scaling(tmp_path):
 )
 def test_a_finished_run_goes_on_only_if_its_limit_was_raised(first, second, ran, tmp_path):
     finish(build(tmp_path, first()))
-    assert finish(build(tmp_path, second()))[0] == ran
+    assert finish(build(tmp_path, second(), skip_finished=True))[0] == ran
 
 
 def test_edits_to_the_script_count(tmp_path):
     finish(build(tmp_path, (4, "iteration")))
-    trainer = build(tmp_path, (5, "iteration"))
+    trainer = build(tmp_path, (5, "iteration"), allow_edits=True)
     parts(trainer)[0].beta1, trainer.updater.get_iterator("main").batch_size = 0.5, 7
     trainer.extend(extensions.LogReport(log_name=None), "another")
-    with pytest.warns(RuntimeWarning, match="afresh: another$"):
+    with pytest.warns(RuntimeWarning) as caught:
         assert finish(trainer)[0] == [5]
+    edits, new = (str(each.message) for each in caught)
+    assert "beta1" in edits and "batch_size" in edits and new.endswith("afresh: another")
     assert (parts(trainer)[0].beta1, len(trainer.updater.get_iterator("main").indices)) == (0.5, 7)
 
 
@@ -254,7 +256,7 @@ def test_a_failed_write_names_the_file_and_leaves_the_others(tmp_path):
 
 def test_it_loads_no_pickle_and_load_npz_reads_the_file(tmp_path, monkeypatch):
     def attempt():
-        trainer = build(tmp_path, (4, "iteration"))
+        trainer = build(tmp_path, (4, "iteration"), skip_finished=True)
         trainer.extend(lambda _: 0, "best", triggers.MinValueTrigger("main/loss"))  # Saves None.
         return trainer
 

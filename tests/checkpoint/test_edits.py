@@ -1,4 +1,4 @@
-"""After an edit to the script, the edit counts or a warning names it."""
+"""How a run goes on after an edit to the script, which may need ``allow_edits``."""
 
 import functools
 import io
@@ -15,7 +15,10 @@ from test_chainers_classes import Truncated
 
 import chainer_ext
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:example 0")
+pytestmark = pytest.mark.filterwarnings(
+    "error::RuntimeWarning", "ignore:example 0", "always:the run goes on from"
+)
+edited = functools.partial(script, allow_edits=True)
 
 
 def iterations(count):
@@ -33,10 +36,10 @@ def over(dataset=None, *arguments, kind=Serial, **options):
 def test_a_later_fold_cannot_take_over_a_finished_run(kind, tmp_path):
     first, second, _ = (x for x, _ in chainer.datasets.get_cross_validation_datasets(table(30), 3))
     train(script(tmp_path, iterations(4), iterator=over(first, 4, kind=kind)))
-    with pytest.raises(ValueError, match="other training data, which is finished"):
+    with pytest.raises(ValueError, match=r"(?s)finished run.*training data"):
         train(script(tmp_path, iterations(4), iterator=over(second, 4, kind=kind)))
-    with pytest.warns(RuntimeWarning, match="other training data"):
-        assert train(script(tmp_path, iterations(5), iterator=over(second, 4, kind=kind))) == [5]
+    with pytest.warns(RuntimeWarning, match="training data has other"):
+        assert train(edited(tmp_path, iterations(5), iterator=over(second, 4, kind=kind))) == [5]
 
 
 class Jittered(chainer_ext.EpochDataset):
@@ -68,7 +71,8 @@ SAME = {
 def test_what_is_no_other_data(name, tmp_path):
     for run in (0, 1):
         iterator = over(SAME[name](run), 4, on_error="skip")
-        assert len(train(script(tmp_path, iterations(4), iterator=iterator))) == 4 - 4 * run
+        trainer = script(tmp_path, iterations(4), iterator=iterator, skip_finished=True)
+        assert len(train(trainer)) == 4 - 4 * run
 
 
 def test_the_fingerprint_disturbs_nothing(make, tmp_path):
@@ -138,14 +142,12 @@ def test_edited_weights_count_unless_the_run_has_changed_them(is_changed, tmp_pa
         change = lambda _: setattr(sampler, "weights", numpy.arange(20) == 9)  # noqa: E731
         extensions = [(change, None, T.OnceTrigger())] * is_changed
         iterator = over(None, 4, order_sampler=sampler)
-        return script(tmp_path, (epochs, "epoch"), iterator=iterator, extensions=extensions)
+        return edited(tmp_path, (epochs, "epoch"), iterator=iterator, extensions=extensions)
 
     train(make(1, 1))
-    if is_changed:
-        with pytest.warns(RuntimeWarning, match="weights> is edited"):
-            assert train(make(2, 2), look=indices) == [[9] * 4] * 5
-    else:
-        assert train(make(2, 2), look=indices) == [[2] * 4] * 5
+    with pytest.warns(RuntimeWarning, match="weights of the sampler") as caught:
+        assert train(make(2, 2), look=indices) == [[9 if is_changed else 2] * 4] * 5
+    assert ("are kept" in str(caught[0].message)) == is_changed
 
 
 SAMPLERS = {
@@ -168,7 +170,7 @@ def test_another_sampler_starts_the_epoch_afresh(old, new, tmp_path):
     train(script(tmp_path, iterations(7), iterator=over(**SAMPLERS[old]())))
     with pytest.warns(RuntimeWarning, match="afresh: the epoch of iterator:main"):
         served = train(
-            script(tmp_path, iterations(20), iterator=over(**SAMPLERS[new]())), look=indices
+            edited(tmp_path, iterations(20), iterator=over(**SAMPLERS[new]())), look=indices
         )
     assert len(served) == 13
     assert new == "weights" or sorted(numpy.concatenate(served)[:20]) == list(range(20))
@@ -181,7 +183,7 @@ def test_another_sampler_starts_the_epoch_afresh(old, new, tmp_path):
 def test_an_edited_epoch_size_counts_from_the_next_epoch(sampler, tmp_path):
     train(script(tmp_path, iterations(1), iterator=over(None, 4, order_sampler=sampler(8))))
     assert (
-        train(script(tmp_path, (3, "epoch"), iterator=over(None, 4, order_sampler=sampler(12))))[-1]
+        train(edited(tmp_path, (3, "epoch"), iterator=over(None, 4, order_sampler=sampler(12))))[-1]
         == 8
     )
 
@@ -215,11 +217,11 @@ def test_an_edited_rate_counts_until_its_schedule_has_fired(period, expected, tm
     def make(lr, stop):
         shift = E.ExponentialShift("lr", 0.5), None, iterations(period)
         optimizer = functools.partial(chainer.optimizers.SGD, lr)
-        return script(tmp_path, iterations(stop), optimizer=optimizer, extensions=[shift])
+        return edited(tmp_path, iterations(stop), optimizer=optimizer, extensions=[shift])
 
     train(make(0.1, 7))
     assert train(make(0.5, 8), look=rate) == [expected]
-    assert sum("main.lr is edited" in str(each.message) for each in recwarn) == (period == 3)
+    assert sum("0.025 is kept" in str(each.message) for each in recwarn) == (period == 3)
 
 
 def test_a_rule_that_needs_more_state_keeps_what_it_had(tmp_path):
@@ -230,7 +232,7 @@ def test_a_rule_that_needs_more_state_keeps_what_it_had(tmp_path):
     amsgrad = functools.partial(chainer.optimizers.Adam, amsgrad=True)
     with pytest.warns(RuntimeWarning, match="afresh.*W/vhat"):
         assert (
-            train(script(tmp_path, iterations(19), optimizer=amsgrad), look=moment)[0]
+            train(edited(tmp_path, iterations(19), optimizer=amsgrad), look=moment)[0]
             > 0.99 * before
         )
 
@@ -239,7 +241,7 @@ def test_recurrent_state_starts_afresh_under_another_batch_size(tmp_path):
     net = lambda: Truncated(L.LSTM(4, 4))  # noqa: E731
     train(script(tmp_path, iterations(3), net=net))
     with pytest.warns(RuntimeWarning, match="recurrent links"):
-        assert train(script(tmp_path, iterations(4), net=net, iterator=over(None, 6))) == [4]
+        assert train(edited(tmp_path, iterations(4), net=net, iterator=over(None, 6))) == [4]
 
 
 def test_new_keys_and_shapes_start_afresh(tmp_path):

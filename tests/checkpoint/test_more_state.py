@@ -56,7 +56,7 @@ def test_a_declared_link_without_a_size(tmp_path):
     assert_exact(make, tmp_path, lambda trainer: values(trainer.model, trainer.other))
 
 
-@pytest.mark.parametrize("value", [3, [numpy.ones(2)], numpy.broadcast_to(1, 2), L.Linear])
+@pytest.mark.parametrize("value", [3, [object()], numpy.broadcast_to(1, 2), L.Linear])
 def test_anything_else_cannot_be_declared(value):
     with pytest.raises(TypeError, match="'teacher'"):
         chainer_ext.Checkpoint(extra={"teacher": value})

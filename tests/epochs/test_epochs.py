@@ -5,6 +5,7 @@ import pytest
 from chainer import datasets
 from support import Multiprocess, Serial, flat, load, save, take
 
+import chainer_ext
 from chainer_ext import BatchedDataset, EpochDataset, unwrap_batch
 
 
@@ -103,8 +104,8 @@ def test_a_dataset_hidden_in_a_closure():
     plain, changing = Stamped(), Changing()
     hidden = datasets.TransformDataset(range(5), lambda i: plain[i])
     assert flat(Serial(hidden, 5, shuffle=False), 2) == stamps(10)
-    with pytest.warns(RuntimeWarning, match=r"Changing\.on_epoch_end"):
-        take(Serial(datasets.TransformDataset(range(5), lambda i: changing[i]), 5), 2)
+    take(Serial(datasets.TransformDataset(range(5), lambda i: changing[i]), 5), 2)
+    assert changing.elapsed_epochs == 2
 
 
 def test_two_iterators_count_no_epoch_twice():
@@ -202,3 +203,23 @@ def test_a_refused_snapshot_leaves_the_dataset_alone():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         Rows(*arguments)
+
+
+class Growing(chainer_ext.EpochDataset):
+    def __init__(self):  # Without the base's constructor, as DatasetMixin allows.
+        self.step = 10
+
+    def __len__(self):
+        return self.step * (self.elapsed_epochs + 1)
+
+    def get_example(self, i):
+        return self.elapsed_epochs, int(i)
+
+
+@pytest.mark.parametrize("last_batch", ["wrap", "short"])
+def test_a_length_that_follows_the_epoch_is_served_whole(make, last_batch):
+    iterator, seen = make(Growing(), 4, last_batch=last_batch), []
+    while iterator.epoch < 4:
+        seen += iterator.next()
+    for epoch in range(4):
+        assert sorted(i for e, i in seen if e == epoch) == list(range(10 * (epoch + 1)))

@@ -128,7 +128,7 @@ def test_a_small_or_full_dev_shm(size, filled, tmp_path):
     command = f'{mount} && exec "$0" "$1"'
     done = run(*unshare, "sh", "-c", command, sys.executable, write_script(tmp_path, script))
     assert done.stdout == "True\n"
-    assert done.stderr.count("shared memory (/dev/shm) is full") == 1
+    assert done.stderr.count("Enlarge /dev/shm") == 1
 
 
 TRAINING = """

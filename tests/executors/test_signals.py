@@ -159,7 +159,7 @@ def test_an_interrupt_at_any_instruction_leaves_numpys_lock_free(tmp_path):
         import concurrent.futures, faulthandler, itertools, sys, numpy, chainer, chainer_ext
 
         def trace(frame, event, _):
-            if frame.f_code.co_filename.endswith(("_seeding.py", "_locks.py")):
+            if frame.f_code.co_filename.endswith(("_globals.py", "_locks.py")):
                 frame.f_trace_opcodes = True
                 if event == "opcode" and next(instructions) == moment:
                     raise KeyboardInterrupt

@@ -190,9 +190,9 @@ def test_a_dataset_that_refills_one_buffer(make, wrap, batch_size, converter):
     assert_same(examples, [wrap(numpy.full(2000, i)) for i in range(8)])
 
 
-def test_the_serial_iterator_otherwise_serves_the_datasets_own_objects():
+def test_the_serial_iterator_serves_a_lists_own_objects():
     examples = [{"x": numpy.zeros(2)} for _ in range(4)]
-    served = flat(Serial(Computed(4, examples.__getitem__), 2, shuffle=False), 2)
+    served = flat(Serial(examples, 2, shuffle=False), 2)
     assert list(map(id, served)) == list(map(id, examples))
 
 

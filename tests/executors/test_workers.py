@@ -13,9 +13,9 @@ import chainer
 import numpy
 import psutil
 import pytest
-from support import Computed, Multiprocess, flat, run_script, take
+from support import Computed, Multiprocess, flat, linux_only, run_script, take
 
-from chainer_ext.executors import _cpus
+from chainer_ext.systems import system
 
 pytestmark = pytest.mark.timeout(60)
 RECORDS = [b"%07d\n" % i * 40 for i in range(300)]
@@ -205,6 +205,7 @@ def test_opencv_has_one_thread_in_a_worker_even_after_the_trainer_used_many(monk
         ({"cgroup": "4:cpu:/", "/cpu/cpu.cfs_quota_us": "-1", "/cpu/cpu.cfs_period_us": "100"}, 64),
     ],
 )
+@linux_only
 def test_the_default_worker_count_keeps_to_a_quota(files, cpus, monkeypatch):
     def read(path):
         name = os.path.normpath(path).removeprefix("/proc/self/").removeprefix("/sys/fs/cgroup")
@@ -212,7 +213,7 @@ def test_the_default_worker_count_keeps_to_a_quota(files, cpus, monkeypatch):
             raise FileNotFoundError(path)
         return files[name]
 
-    monkeypatch.setattr(_cpus, "_read", read)
+    monkeypatch.setattr(system, "_read", read)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     assert Multiprocess([1], 1).n_processes == cpus
 

@@ -352,3 +352,24 @@ def test_absurd_sizes_are_refused_by_name(name, call):
 @pytest.mark.parametrize("options", [{"repeat": False}, {"last_batch": "short"}])
 def test_a_huge_batch_size_is_valid_where_batches_end_with_the_epoch(make, options):
     assert make(range(3), 10**18, shuffle=False, **options).next() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"batch_size": 4}, 2.5),
+        ({"batch_size": 4, "repeat": False}, 3),
+        ({"batch_size": 4, "last_batch": "short"}, 3),
+        ({"batch_size": 4, "last_batch": "drop"}, 2),
+        ({"batch_size": 1, "shard": (1, 2), "seed": 0}, 5),
+        ({"batch_sampler": [[0], [1, 2], [3], [4]]}, 4),
+    ],
+)
+def test_batches_per_epoch(make, options, expected):
+    iterator = make(range(10), **options)
+    assert iterator.batches_per_epoch == expected
+    calls = 0
+    while not iterator.epoch:
+        iterator.next()
+        calls += 1
+    assert calls == numpy.ceil(expected)

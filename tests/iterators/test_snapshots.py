@@ -134,7 +134,7 @@ def test_a_dataset_of_another_size_is_refused(make, kind, length):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("chainer_ext_format", 3, "format 3.*upgrade"),
+        ("chainer_ext_format", 4, "format 4.*upgrade"),
         ("chainer_ext_seed", "abc", "damaged: seed"),
         ("current_position", 10, "current_position is 10"),
         ("current_position", -1, "damaged: current_position"),
@@ -179,7 +179,8 @@ def test_every_key_and_its_meaning():
         "is_new_epoch": False,
         "order": [0, 1, 2, 3, 4],
         "previous_epoch_detail": 1.2,
-        "chainer_ext_format": 2,
+        "chainer_ext_format": 3,
+        "chainer_ext_generators_saved": 0,
         "chainer_ext_cuts": [],
         "chainer_ext_failed": [],
         "chainer_ext_seed": 9,

@@ -3,6 +3,7 @@ import numpy
 import pytest
 from support import Multiprocess, Serial, flat, load, noisy, recording_trainer, save, take
 
+import chainer_ext
 from chainer_ext import ShufflingEnabler
 
 N = 24
@@ -134,3 +135,11 @@ def test_the_enabler_acts_once_and_spares_those_that_shuffle():
 def test_the_enabler_refuses_a_stock_iterator():
     with pytest.raises(TypeError, match=r"start_shuffle.*SerialIterator"):
         ShufflingEnabler(chainer.iterators.SerialIterator(INDICES, 4))
+
+
+def test_an_enabler_that_has_nothing_to_switch_on_warns(tmp_path):
+    iterator = chainer_ext.SerialIterator(range(4), 2)
+    trainer = recording_trainer(iterator, (1, "epoch"), tmp_path)
+    trainer.extend(chainer_ext.ShufflingEnabler(iterator))
+    with pytest.warns(RuntimeWarning, match="shuffle=False"):
+        trainer.run()

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, Multiprocess, Serial, flat, take
 
+import chainer_ext
 from chainer_ext import (
     BlockShuffleOrderSampler,
     BucketOrderSampler,
@@ -140,3 +141,9 @@ def test_bad_blocks(arguments):
             shuffle=False,
             order_sampler=BlockShuffleOrderSampler(*arguments),
         )
+
+
+def test_the_block_shuffle_mixes_to_the_end_of_the_epoch():
+    sampler = chainer_ext.BlockShuffleOrderSampler(256, window=8)
+    batches = chainer_ext.SerialIterator(range(65 * 256), 64, False, order_sampler=sampler, seed=0)
+    assert min(len({i // 256 for i in batch}) for batch in batches) >= 3

@@ -1,6 +1,5 @@
 """Streams, files, lists and pictures go in; a cache is opened or built."""
 
-import errno
 import functools
 import gzip
 import json
@@ -9,14 +8,14 @@ import os
 import shutil
 import signal
 import sys
-import time
 
 import chainer
 import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, Computed, Multiprocess, assert_same, run, run_script, wait_until
+from packed_examples import picture_and_tokens
+from support import ROOT, Computed, Multiprocess, assert_same, run, run_script
 
 import chainer_ext
 from chainer_ext import PackedDataset, concat_examples, pack
@@ -44,10 +43,9 @@ def shards(tmp_path):
 
 @pytest.mark.parametrize("n_processes", [0, 1, 3])
 @pytest.mark.parametrize("folder", [None, "packed"])
-def test_files_are_packed_in_order(shards, n_processes, folder, tmp_path, capsys):
+def test_files_are_packed_in_order(shards, n_processes, folder, tmp_path):
     path = folder and tmp_path / folder
     assert_same(pack(shards[0], path, read=read_lines, n_processes=n_processes)[:], shards[1])
-    assert "9/9" in capsys.readouterr().err
 
 
 def test_the_draws_do_not_depend_on_the_workers(start_method, monkeypatch):
@@ -55,8 +53,8 @@ def test_the_draws_do_not_depend_on_the_workers(start_method, monkeypatch):
         return ((numpy.random.rand(), chainer_ext.current_rng().random()) for _ in range(count))
 
     monkeypatch.setattr(multiprocessing, "get_start_method", lambda **_: start_method)
-    draws = pack([9, 9, 2], read=read, n_processes=2)[:]
-    assert draws == inline([9, 9, 2], read=read)[:]
+    draws = pack([9, 9, 2], read=read, n_processes=2, seed=5)[:]
+    assert draws == inline([9, 9, 2], read=read, seed=5)[:]
     assert len({draw for pair in draws for draw in pair}) == 40
 
 
@@ -89,7 +87,7 @@ def test_bad_input_names_its_file_and_leaves_nothing(shards, n_processes, fault,
     assert os.listdir(tmp_path) == ["shards"]
 
 
-def test_a_generator_that_refills_one_example(capsys):
+def test_a_generator_that_refills_one_example():
     def examples():
         example = {"x": numpy.zeros(10**4), "ids": []}
         for i in range(30):
@@ -98,7 +96,6 @@ def test_a_generator_that_refills_one_example(capsys):
 
     rows = pack(examples())[:]
     assert [(row["x"][0], *row["ids"]) for row in rows] == [(i // 20, i) for i in range(30)]
-    assert "30example" in capsys.readouterr().err
 
 
 def test_a_stream_of_pytorch_with_a_length():
@@ -122,6 +119,13 @@ def test_a_stream_of_pytorch_with_a_length():
         ({"dataset": [1], "read": 3}, TypeError, "read"),
         ({"dataset": iter([1]), "on_error": "skip"}, ValueError, "indexed"),
         ({"dataset": [1], "on_error": "replace"}, ValueError, "on_error"),
+        ({"dataset": [1], "version": [1]}, TypeError, "version"),
+        ({"dataset": [1], "verson": 1}, TypeError, "did you mean 'version'"),
+        ({"dataset": ROOT / "docs"}, TypeError, "list its files"),
+        ({"dataset": str(ROOT / "docs")}, TypeError, "list its files"),
+        ({"dataset": [1], "read": lambda _: numpy.ones((2, 2))}, TypeError, r"return \[it\]"),
+        ({"dataset": [1], "read": lambda _: ("x", 1)}, TypeError, "iterator or a list"),
+        ({"dataset": [1], "read": lambda _: {"x": 1}}, TypeError, "iterator or a list"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
@@ -130,10 +134,12 @@ def test_bad_arguments(arguments, error, message):
 
 
 @pytest.mark.parametrize("n_processes", [0, 2])
-def test_a_corrupt_example_is_skipped(n_processes):
+def test_a_corrupt_example_is_skipped_and_listed(n_processes, tmp_path):
     dataset = chainer.datasets.TransformDataset(["0", "?", "2"], int)
     with pytest.warns(RuntimeWarning, match="example 1 is skipped"):
-        assert pack(dataset, on_error="skip", n_processes=n_processes)[:] == [0, 2]
+        packed = pack(dataset, tmp_path / "pack", on_error="skip", n_processes=n_processes)
+    assert packed[:] == [0, 2]
+    assert packed.skipped == PackedDataset(tmp_path / "pack").skipped == [1]
 
 
 # Lists and shapes
@@ -170,15 +176,6 @@ def test_an_empty_list_decides_neither_the_dtype_nor_the_axes(folder, tmp_path):
 def test_other_lists_are_refused_with_their_index(odd):
     with pytest.raises(TypeError, match="index 9 "):
         pack(iter([[1]] * 9 + [odd]))
-
-
-def picture_and_tokens(i):
-    i = int(i)
-    return {
-        "picture": numpy.full((3, 2 + i % 3, i % 4), i, "u1"),
-        "ids": list(range(i % 3)),
-        "label": i,
-    }
 
 
 def as_packed(i):
@@ -246,80 +243,12 @@ def test_joined_packs_pad_as_their_examples_do(make, parts):
         assert_same(batch, chainer.dataset.concat_examples(dataset[iterator.indices], padding=-1))
 
 
-# Caches
-
-
-class Stream:
-    def __init__(self, first):
-        self.first = first
-
-    def __iter__(self):
-        return iter([self.first, 1.5, 2.5])
-
-
-SOURCES = {
-    "indexed": lambda x, _: {"dataset": Computed(3, lambda i: x + numpy.random.rand())},
-    "length": lambda x, _: {"dataset": [0] * (3 + int(x))},
-    "stream": lambda x, _: {"dataset": Stream(x)},
-    "names": lambda x, _: {"dataset": ["a", f"b{int(x)}"], "read": lambda name: [1, 2]},
-    "reader": lambda x, _: {"dataset": ["a"], "read": lambda name: [x, numpy.random.rand()]},
-    "size": lambda x, file: {
-        "dataset": [file.write_bytes(bytes(1 + int(x))) and file],
-        "read": lambda _: [1],
-    },
-}
-
-
-@pytest.mark.parametrize("name", SOURCES)
-def test_a_cache_is_opened_unless_it_is_stale(name, tmp_path):
-    def cached(x, n_processes=0):
-        source = SOURCES[name](x, tmp_path / "file")
-        return pack(path=tmp_path / "cache", exist_ok=True, n_processes=n_processes, **source)[:]
-
-    first, stamp = cached(0.5, 1), (tmp_path / "cache").stat().st_mtime_ns
-    assert cached(0.5 + 1e-9) == first
-    with pytest.raises(ValueError, match=f"{tmp_path}/cache was packed from other data"):
-        cached(1.5)
-    assert (tmp_path / "cache").stat().st_mtime_ns == stamp
-
-
-def test_a_generator_is_left_unread_and_format_1_is_trusted(tmp_path):
-    pack(iter([1, 2]), tmp_path / "cache", exist_ok=True)
-    assert (pack(unread := iter([3]), tmp_path / "cache", exist_ok=True)[:], list(unread)) == (
-        [1, 2],
-        [3],
-    )
-    assert len(inline([1], ROOT / "tests/fixtures/packed_1", exist_ok=True)) == 5
-
-
-def test_of_several_jobs_one_builds_and_a_killed_one_blocks_nobody(tmp_path):
-    def examples(seconds):
-        with open(tmp_path / "builders", "a") as file:
-            file.write("+")
-        time.sleep(seconds)
-        yield from range(5)
-
-    def job(seconds):
-        sys.exit(
-            pack(examples(seconds), tmp_path / "new" / "cache", exist_ok=True)[:] != [*range(5)]
-        )
-
-    killed, *others = (multiprocessing.Process(target=job, args=(x,)) for x in (99, 0.3, 0.3, 0.3))
-    killed.start()
-    wait_until((tmp_path / "builders").exists, 30)
-    for other in others:
-        other.start()
-    killed.kill()
-    assert [other.join() or other.exitcode for other in others] == [0] * 3
-    assert ((tmp_path / "builders").read_text(), os.listdir(tmp_path / "new")) == ("++", ["cache"])
-
-
 # File systems and ranks
 
 
 def test_every_rank_makes_the_same_draws():
     code = "import chainer as c, chainer_ext as x, numpy as n;"
-    code += "print(x.pack(c.datasets.TransformDataset([1, 1], n.random.rand), n_processes=0)[:])"
+    code += "print(x.pack(c.datasets.TransformDataset([1, 1], n.random.rand), seed=1)[:])"
     printed = {
         run(sys.executable, "-c", code, env={**os.environ, "PMI_RANK": x}).stdout for x in "05"
     }
@@ -331,21 +260,6 @@ def test_structured_rows(dtype, tmp_path):
     rows = numpy.ones((3, 2), dtype)
     for number, examples in enumerate([list(rows), list(rows[0])]):
         assert inline(examples, tmp_path / str(number))[1].tolist() == examples[1].tolist()
-
-
-def test_a_file_system_without_nameless_files_or_links(shards, tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise OSError(errno.EOPNOTSUPP, "not supported")
-
-    def open_named(path, flags, *others, plain=os.open, **options):
-        return (refuse if flags & os.O_TMPFILE == os.O_TMPFILE else plain)(
-            path, flags, *others, **options
-        )
-
-    monkeypatch.setattr(os, "open", open_named)
-    monkeypatch.setattr(os, "link", refuse)
-    assert_same(pack(shards[0], tmp_path / "packed", read=read_lines, n_processes=1)[:], shards[1])
-    assert len(os.listdir(tmp_path / "packed")) == 5 and len(os.listdir(tmp_path)) == 2
 
 
 @pytest.mark.parametrize("remove", [shutil.rmtree, lambda path: path.rename(f"{path} before")])

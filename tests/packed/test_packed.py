@@ -1,6 +1,7 @@
 import functools
 import json
 import multiprocessing
+import os
 import pickle
 import shutil
 import signal
@@ -9,24 +10,11 @@ import chainer
 import numpy
 import psutil
 import pytest
+from packed_examples import everything
 from support import ROOT, Computed, Multiprocess, Serial, assert_same, run_script
 
 import chainer_ext
 from chainer_ext import PackedDataset, concat_examples, pack
-
-
-def everything(i):
-    i = int(i)
-    return {
-        "tokens": numpy.arange(i % 4, dtype="i4"),
-        "frames": numpy.full((1 + i % 3, 2), i, "f2"),
-        "image": numpy.full((2, 3), i, "u1").T,
-        "numbers": (i, i / 2, i > 3, i * 1j, numpy.int8(i), numpy.array(i / 4)),
-        "text": "é\ud800" * (i % 3),
-        "bytes": b"\0" * (i % 2),
-        7: numpy.full(2, i, "M8[s]"),
-        "empty": numpy.zeros((0, 2)),
-    }
 
 
 @pytest.fixture(params=["memory", "disk"])
@@ -59,7 +47,7 @@ def test_batches_are_those_of_the_examples(make, wrapper, on_iterator, monkeypat
         return {
             "none": lambda: pack(rows),
             "sub": lambda: chainer.datasets.split_dataset_random(pack(rows), 15, 0)[0],
-            "tuple": lambda: chainer.datasets.TupleDataset(*map(pack, zip(*rows))),
+            "tuple": lambda: chainer.datasets.TupleDataset(*map(pack, map(list, zip(*rows)))),
             "joined": lambda: chainer.datasets.ConcatenatedDataset(pack(rows[:9]), pack(rows[9:])),
         }[wrapper]()
 
@@ -93,7 +81,8 @@ def test_ragged_rows_need_a_padding_and_an_edit_counts():
         ((numpy.zeros(2, "f"), 1), "float32.*float64"),
         ((numpy.zeros((2, 2)), 1), r"\(2, 2\)"),
         ((numpy.zeros(2, object), 1), "object"),
-        ((numpy.zeros(2), 1.5), "float.*int"),
+        ((numpy.zeros(2), "1"), "str.*int"),
+        ((numpy.zeros(2), None), "None, which only a field of floats"),
         ((numpy.zeros(2), 2**63), "64 bits"),
     ],
 )
@@ -104,7 +93,7 @@ def test_anything_else_is_refused_with_its_index_and_leaves_nothing(packed, odd,
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_pack_leaves_nothing(number, tmp_path):
+def test_an_interrupted_pack_leaves_nothing_that_the_next_does_not_remove(number, tmp_path):
     script = f"""
         import os, chainer, chainer_ext
         def example(i):
@@ -113,12 +102,13 @@ def test_an_interrupted_pack_leaves_nothing(number, tmp_path):
         chainer_ext.pack(dataset, "out", n_processes=0)
     """
     assert run_script(tmp_path, script, check=False).returncode == -number
-    assert [path.name for path in tmp_path.iterdir()] == ["script.py"]
+    assert os.listdir(tmp_path) == ["script.py"] or number == signal.SIGKILL
+    assert pack([1], tmp_path / "out", n_processes=0)[:] == [1]
+    assert sorted(os.listdir(tmp_path)) == ["out", "script.py"]
 
 
-def test_a_path_that_exists_is_refused_and_a_bar_is_shown(tmp_path, capsys):
+def test_a_path_that_exists_is_refused(tmp_path):
     pack(range(5), tmp_path / "data")
-    assert "5/5" in capsys.readouterr().err
     with pytest.raises(FileExistsError, match="PackedDataset"):
         pack(range(6), str(tmp_path / "data"))
     assert PackedDataset(str(tmp_path / "data")).lengths.shape == (5, 0)
@@ -140,7 +130,7 @@ def test_any_file_that_is_cut_short_or_missing_is_noticed(tmp_path):
     numpy.save(folder / "0.values.npy", numpy.array([None]))
     with pytest.raises(ValueError, match="damaged"):
         PackedDataset(folder)
-    (folder / "description.json").write_text(json.dumps({"format": 3}))
+    (folder / "description.json").write_text(json.dumps({"format": 4}))
     with pytest.raises(ValueError, match="upgrade"):
         PackedDataset(folder)
 

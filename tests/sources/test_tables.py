@@ -152,12 +152,12 @@ def test_arrows_tensors_keep_their_shape(axes):
 
 
 @pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
-def test_the_iterator_classes_read_a_frame_by_rows_and_warn_of_rounding(make, library):
+def test_the_iterator_classes_read_a_frame_by_rows_and_refuse_to_round(make, library):
     new = getattr(need(library), "table" if library == "pyarrow" else "DataFrame")
     iterator = make(frame := new(NAMED), 30, shuffle=False)
     assert iterator.dataset is frame
     assert_same(concat_examples(iterator.next()), X)
-    with pytest.warns(RuntimeWarning, match="'id'.*rounds"):
+    with pytest.raises(ValueError, match=r"'id'.*round"):
         make(new({"id": [1, 2**53 + 1], "x": [0.5, 1]}), 1)
     assert make(new({"text": ["a"], "x": [0.5]}), 1).next()[0].tolist() == ["a", 0.5]
 

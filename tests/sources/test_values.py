@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import multiprocessing
 import random
 import threading
@@ -14,7 +13,7 @@ import chainer
 import numpy
 import pytest
 from chainer import datasets
-from support import Computed, Multiprocess, Multithread, Serial, flat, load, save, take
+from support import Computed, Multiprocess, Serial, flat, load, save, take
 
 import chainer_ext
 from chainer_ext import concat_examples
@@ -83,20 +82,6 @@ def test_a_buffer_may_be_refilled_inside_an_object(make, converter):
     batches = list(one_thread(make, dataset, 3, False, False, converter=converter))
     rows = [row for batch in batches for row in (batch.arrays if converter else batch)]
     assert [row.value[0] for row in rows] == list(range(6))
-
-
-def test_threads_that_refill_one_buffer_get_a_warning():
-    buffer, barrier = numpy.zeros(2), threading.Barrier(2)
-
-    def example(i):
-        barrier.wait(9)
-        buffer.fill(i // 2)
-        barrier.wait(9)
-        return buffer
-
-    with pytest.warns(RuntimeWarning, match="refill one buffer"):
-        with Multithread(Computed(4, example), 4, False, False, n_threads=2) as iterator:
-            iterator.next()
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, list, lambda x: [Boxed(row) for row in x]])
@@ -279,41 +264,6 @@ def test_cupys_generator_is_seeded_and_the_trainers_is_kept():
     assert cupy.random.get_random_state() is before
 
 
-NOISE = numpy.random.default_rng(0)
-
-
-class Slotted:
-    __slots__ = ("source",)
-
-    def __init__(self):
-        self.source = random.Random()
-
-    def __call__(self, x):
-        return x
-
-
-def closure(source):
-    return lambda x: source.rand()
-
-
-@pytest.mark.parametrize(
-    ("transform", "name"),
-    [
-        (Slotted(), "dataset._transform.source"),
-        (closure(numpy.random.RandomState()), "source"),
-        (lambda x: NOISE.random(), "NOISE"),
-        (functools.partial(max, rng=NOISE), "rng"),
-        (random.Random().choice, "_transform.__self__"),
-        (NOISE.permutation, "_transform.__self__"),
-        (type("Noisy", (), {"shared": [NOISE], "__call__": None})(), r"shared\[0\]"),
-    ],
-)
-def test_a_generator_that_the_dataset_holds_gets_one_warning(make, transform, name):
-    with pytest.warns(RuntimeWarning, match=f"{name}.*current_rng") as caught:
-        make(datasets.TransformDataset(range(3), transform), 1)
-    assert [warning.filename.endswith("conftest.py") for warning in caught] == [True]
-
-
 def test_the_global_generators_get_no_warning():
     draws = numpy.random.rand, random.random, numpy.random, random.SystemRandom()
     with warnings.catch_warnings():
@@ -348,14 +298,6 @@ class Slotted:
 
     def __init__(self, value):
         self.value = value
-
-
-@pytest.mark.parametrize("box", [Slotted, lambda x: types.SimpleNamespace(value=x)])
-def test_a_buffer_may_be_refilled_inside_an_object_of_any_class(make, box):
-    buffer = numpy.zeros(2)
-    dataset = Computed(6, lambda i: (i, buffer.fill(i) or box(buffer)))
-    batches = list(one_thread(make, dataset, 3, False, False))
-    assert [row.value[0] for batch in batches for _, row in batch] == list(range(6))
 
 
 def test_objects_that_only_share_a_table_are_served_as_they_are():

@@ -1,3 +1,4 @@
+import collections
 import functools
 import random
 import time
@@ -207,3 +208,83 @@ def test_describe_gives_each_column_of_a_frame_a_line(with_labels):
     assert list(report.problems) == [1] and "['self'] holds a NaN" in report.problems[1]
     (line,) = (line for line in str(report).splitlines() if "[7]" in line)
     assert line.split()[1:] == ["scalar", "int64", "()", "1", "to", "6", "3"]
+
+
+def with_a_nan(make):
+    rows = [make() for _ in range(40)]
+    rows[7] = make(numpy.nan)
+    return rows
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        numpy.array(with_a_nan(lambda x=1: (1, x)), [("n", "i8"), ("close", "f8")]),
+        with_a_nan(lambda x=1: {"objects": [{"name": "cat", "box": numpy.full(4, x, "f")}]}),
+        with_a_nan(lambda x=1: [("cat", [1, x]), ("dog", None)]),
+        with_a_nan(lambda x=1.0: collections.UserDict(scores=[1, x])),
+        with_a_nan(lambda x=1: numpy.ma.masked_array([1.0], [x != 1])),
+    ],
+)
+def test_describe_finds_a_nan_wherever_it_lies(rows):
+    assert list(describe(rows, n_processes=0).problems) == [7]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"rating": n / 4 if n % 4 else n // 4} for n in range(40)],
+        [[("word", 1)] * (n % 9 + 1) for n in range(90)],
+        [(("a",) * (n % 5 + 1), 0) for n in range(90)],
+        [{"words": ["a"] * (1 + (n == 3))} for n in range(200)],
+    ],
+)
+def test_describe_does_not_fault_sound_rows(rows):
+    assert describe(rows, n_processes=0).problems == {}
+
+
+def test_describe_gives_percentiles_and_channels_and_a_figure_that_marks_problems():
+    pictures = numpy.random.RandomState(0).rand(100, 3, 8, 8) * [[[1]], [[2]], [[4]]]
+    pictures[33, 0, 0, 0] = numpy.nan
+    report = describe((pictures, [[0] * (n + 1) for n in range(100)]), n_processes=0)
+    assert "Lengths of [1]: 5% up to 5, 50% up to 50, 95% up to 95, 99% up to 99" in str(report)
+    sound = numpy.delete(pictures, 33, 0)
+    for numbers in sound.mean((0, 2, 3)), sound.std((0, 2, 3)):
+        assert f"[{', '.join(f'{x:.4g}' for x in numbers)}]" in str(report)
+    figure = report.plot()
+    assert "33: problem" in [axes.get_xlabel() for axes in figure.get_axes()]
+    assert figure._repr_png_().startswith(b"\x89PNG")
+
+
+def test_tune_tries_workers_although_one_batch_takes_all_its_time():
+    assert tune(waiting(lambda: 1), 40, seconds=0.3).best.func is Multithread
+
+
+def test_what_tune_picks_takes_what_tune_took():
+    columns = numpy.ones((50, 4), "f"), numpy.arange(50)
+    result = tune(columns, 10, seconds=0.3)
+    with result.best(columns, 10) as iterator:
+        assert [x.shape for x in concat_examples(iterator.next())] == [(10, 4), (10,)]
+    assert "make_iterators(dataset, None, 10" in str(result)
+
+
+def test_predict_joins_the_rows_of_items_that_are_batches(make):
+    x = numpy.arange(100.0)
+    view = chainer_ext.BootstrapDataset(x, -x, 2, 20, 10, validation_size=30)
+    iterator = make(view.validation, 1, repeat=False)
+    found = predict(lambda x, t: x, iterator, chainer_ext.unwrap_batch)
+    assert_same(found, numpy.concatenate([item[0] for item in view.validation[:]]))
+
+
+def test_predict_says_how_to_leave_labels_out():
+    iterator = Serial([(numpy.ones(2, "f"), 1)], 1, repeat=False)
+    with pytest.raises(TypeError, match="lambda x, t: model"):
+        predict(chainer.Sequential(lambda x: x), iterator)
+
+
+def test_predict_joins_dicts_by_key():
+    def function(x):
+        return {"a": x, "b": -x} if x[0] else {"b": -x, "a": x}
+
+    found = predict(function, Serial(range(4), 2, repeat=False, shuffle=False))
+    assert (found["a"].tolist(), found["b"].tolist()) == ([0, 1, 2, 3], [0, -1, -2, -3])

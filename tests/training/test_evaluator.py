@@ -122,3 +122,35 @@ def test_a_count_makes_the_mean_per_token(make, batch_size):
 def test_a_count_must_be_a_number():
     with pytest.raises(ValueError, match="count must return"):
         mean_of(Serial(VALUES, 4, False), count=lambda x: x > 0)
+
+
+def test_a_picture_counts_once_whatever_its_axes():
+    pictures = [(numpy.zeros((3, 8, 8), "f"), numpy.zeros((n, 4), "f")) for n in (0, 0, 1, 5)]
+    link = chainer.Link()
+    evaluator = chainer_ext.Evaluator(
+        chainer_ext.SerialIterator(pictures, 1, repeat=False),
+        link,
+        lambda batch, device: batch[0],
+        eval_func=lambda picture, boxes: chainer.report({"boxes": len(boxes)}, link),
+    )
+    assert evaluator()["main/boxes"] == 1.5
+
+
+def test_a_micro_average_stays_exact(tmp_path):
+    class Counting(chainer.Link):
+        def forward(self, is_right):
+            chainer.report({"right": float(is_right.sum()), "all": len(is_right)}, self)
+
+    trainer = recording_trainer(chainer_ext.SerialIterator([0], 1), (1, "epoch"), tmp_path)
+    batches = chainer_ext.SerialIterator([1] * 8 + [0], 8, repeat=False, shuffle=False)
+    trainer.extend(chainer_ext.Evaluator(batches, Counting()))
+    keys = [f"validation/main/{key}" for key in ("right", "all", "accuracy")]
+    trainer.extend(chainer.training.extensions.MicroAverage(*keys))
+    trainer.run()
+    assert trainer.observation[keys[2]] == pytest.approx(8 / 9)
+
+
+def test_one_ranks_share_is_not_reported_as_the_whole():
+    batches = chainer_ext.SerialIterator(range(8), 4, repeat=False, shard=(0, 2), seed=0)
+    with pytest.raises(ValueError, match="communicator="):
+        chainer_ext.Evaluator(batches, chainer.Link())()

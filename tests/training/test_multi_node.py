@@ -4,7 +4,7 @@ import pickle
 from pathlib import Path
 
 import pytest
-from support import run_ranks
+from support import run_ranks, write_script
 
 WRAPPERS = ["scatter", "synchronized", "multi_node"]
 
@@ -52,3 +52,28 @@ def test_ranks_that_share_a_seed_draw_differently_but_agree_on_validation(ranks)
 
 def test_the_multi_node_evaluator(ranks):
     assert [rank["mean"] for rank in ranks] == pytest.approx([49.5, 49.5])
+
+
+def test_ranks_under_a_launcher_that_sets_no_variable(tmp_path):
+    source = """
+        import os, chainer, chainermn, numpy, chainer_ext
+        ranks = chainermn.create_communicator("naive")
+        for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"):
+            os.environ.pop(name, None)
+        noise = chainer.datasets.TransformDataset(range(8), lambda i: numpy.random.rand())
+        draws = ranks.allreduce_obj(list(chainer_ext.SerialIterator(noise, 1, seed=0).next()))
+        assert len(set(draws)) == 2
+
+        view = chainer_ext.BootstrapDataset(numpy.arange(20), None, 4, 2, 1, 5, seed=ranks.rank)
+        for unequal in view, range(8 + ranks.rank):
+            try:
+                chainer_ext.SerialIterator(unequal, 1, shard=ranks)
+            except ValueError:
+                os.write(1, b"refused ")
+
+        link = chainer.Link()
+        batches = chainer_ext.SerialIterator(range(8), 4, False, False, shard=ranks)
+        report = lambda x: chainer.report({"mean": x.mean()}, link)
+        assert chainer_ext.Evaluator(batches, link, eval_func=report)()["main/mean"] == 3.5
+    """
+    assert run_ranks(write_script(tmp_path, source)).stdout.split() == ["refused"] * 4

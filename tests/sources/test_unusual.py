@@ -1,4 +1,4 @@
-"""Where the loader cannot ask, its guess is checked, and a doubt is reported."""
+"""Datasets and converters that do unusual things."""
 
 import itertools
 import threading
@@ -6,30 +6,9 @@ import threading
 import chainer
 import numpy
 import pytest
-from support import KINDS, Computed, Multiprocess, Multithread, Serial, assert_same, flat, take
+from support import KINDS, Computed, Multiprocess, Multithread, Serial, assert_same, take
 
 import chainer_ext
-
-IN_PROCESS = {"serial": Serial, "one thread": Multithread}
-
-
-@pytest.mark.parametrize("batch_size", [1, 5, 20])
-@pytest.mark.parametrize("kind", IN_PROCESS.values(), ids=IN_PROCESS)
-def test_a_shared_table_is_not_copied_until_it_changes(kind, batch_size):
-    table, buffer = numpy.full((200, 200), numpy.nan), numpy.zeros(1)
-
-    def example(i):
-        table[9, 9], buffer[0] = max(i, 150), i
-        return buffer, table, chainer_ext.current_rng().random()
-
-    with kind(Computed(200, example), batch_size, shuffle=False, seed=0) as iterator:
-        assert all(row[1] is table for row in flat(iterator, 40 // batch_size)[8:])
-        rows = flat(iterator, 160 // batch_size)
-    assert [(x[0], y[9, 9]) for x, y, _ in rows if x[0] > 150] == [(i, i) for i in range(151, 200)]
-    draws = Serial(
-        Computed(200, lambda i: chainer_ext.current_rng().random()), 200, shuffle=False, seed=0
-    )
-    assert [(x[0], draw) for x, _, draw in rows] == list(enumerate(draws.next()))[40:]
 
 
 def test_a_large_buffer_that_changes_within_the_first_reads_is_always_copied():
@@ -62,10 +41,11 @@ def test_a_setting_that_cannot_be_sent_is_named():
                 assert iterator.next() == [False]
 
 
+@pytest.mark.parametrize("kind", [Serial, Multithread])
 @pytest.mark.parametrize("stream", [(i for i in range(9)), itertools.count(), iter([1])])
-def test_a_generator_behind_a_length_gets_a_warning(make, stream):
+def test_a_generator_behind_a_length_gets_a_warning(kind, stream):
     with pytest.warns(RuntimeWarning, match="stream is a generator.*pack"):
-        make(Computed(1, lambda i: next(stream)), 1)
+        kind(Computed(1, lambda i: next(stream)), 1)
 
 
 def test_what_has_no_length_is_pointed_to_pack(make):
