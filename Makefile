@@ -1,13 +1,13 @@
 # Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: example test test-install test-gpu lint docs tox benchmark
+.PHONY: example test test-install test-gpu test-windows test-macos lint docs tox benchmark benchmark-runs
 
 example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not install" $(ARGS)
+	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not install and not system" $(ARGS)
 
 test-install: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses 2 -m install $(ARGS)
@@ -15,10 +15,23 @@ test-install: .venv-test/ready
 test-gpu: .venv-test/ready
 	tests/emulator/run .venv-test/bin/python -m pytest --numprocesses 2 -m gpu $(ARGS)
 
+# Windows' own CPython under Wine, with our wheel. Wine wants its output to be a pipe.
+test-windows: SHELL = bash -o pipefail
+test-windows: .venv-test/ready
+	rm -rf build/wheel
+	.venv-test/bin/python -m build --quiet --wheel --outdir build/wheel
+	tests/systems/wine-python .venv-windows 3.11 --upgrade build/wheel/*.whl "numpy<2" \
+	  colorama h5py hypothesis pillow psutil pytest pytest-timeout pytest-xdist 2>&1 | cat
+	.venv-windows/python -P -m pytest --numprocesses 2 @tests/systems/selection.txt $(ARGS) 2>&1 | cat
+
+test-macos: .venv-test/ready
+	PYTHONPATH=$(CURDIR)/tests/systems/macos \
+	  .venv-test/bin/python -m pytest @tests/systems/selection.txt $(ARGS)
+
 lint: .venv-lint/ready
 	.venv-lint/bin/ruff check .
 	.venv-lint/bin/ruff format --check .
-	.venv-lint/bin/mypy
+	for system in linux darwin win32; do .venv-lint/bin/mypy --platform $$system || exit; done
 	.venv-lint/bin/lint-imports --no-cache
 
 docs: .venv-docs/ready
@@ -29,6 +42,9 @@ tox: .venv-lint/ready
 
 benchmark: .venv-benchmark/ready
 	.venv-benchmark/bin/python benchmarks/loaders.py $(ARGS)
+
+benchmark-runs: .venv-benchmark/ready
+	.venv-benchmark/bin/python benchmarks/runs.py $(ARGS)
 
 EXTRAS = $*
 .venv-test/ready: EXTRAS = test$(if $(NEIGHBOURS),$(comma)neighbours)

@@ -146,13 +146,12 @@ def _spdl_shared(dataset, workload, shuffle):
         yield next(iterator)
 
 
-#: By (way, class). "swapped" changes the class alone, and "stacked" the updater's converter too.
+#: By (way, class). "swapped" changes the class alone.
 ITERATORS = {
     (way, kind): functools.partial(iterate, module, kind, stacker, on_iterator)
     for way, (module, stacker, on_iterator) in {
         "Chainer": (chainer.iterators, chainer.dataset, False),
         "swapped": (chainer_ext, chainer.dataset, False),
-        "stacked": (chainer_ext, chainer_ext, False),
         "ours": (chainer_ext, chainer_ext, True),
     }.items()
     for kind in CLASSES

@@ -1,6 +1,5 @@
-"""Kills a training run 50 times, and checks that it ends as an uninterrupted one does."""
+"""Kills a Trainer and a loop 50 times each, and checks that they end as uninterrupted ones do."""
 
-import json
 import random
 import sys
 import tempfile
@@ -11,12 +10,18 @@ from whole_run import run_with_kills
 
 OPTIONS = {"stop": [600, "iteration"], "every": 2, "workers": 2, "width": 4000}
 
-if __name__ == "__main__":
+
+def kill(is_loop):
+    options = {**OPTIONS, "is_loop": is_loop}
     with tempfile.TemporaryDirectory() as folder:
-        run_with_kills(Path(folder, "whole"), 0, None, **OPTIONS)
-        hits = run_with_kills(Path(folder, "killed"), 50, random.Random(0), **OPTIONS)
-        whole, killed = (
-            json.loads(Path(folder, x, "ending0").read_text()) for x in ("whole", "killed")
-        )
-    print(f"50 kills, {hits} of them during a write")
-    sys.exit(None if whole == killed else "the weights or the log differ")
+        run_with_kills(Path(folder, "whole"), 0, None, **options)
+        hits = run_with_kills(Path(folder, "killed"), 50, random.Random(0), **options)
+        whole, killed = (Path(folder, x, "ending0").read_text() for x in ("whole", "killed"))
+    print(f"{'A loop' if is_loop else 'A Trainer'}: 50 kills, {hits} of them during a write")
+    if whole != killed:
+        sys.exit("the weights or the log differ")
+
+
+if __name__ == "__main__":
+    kill(is_loop=False)
+    kill(is_loop=True)

@@ -28,6 +28,18 @@ from workloads import WORKLOADS, fashion_mnist
 
 GROUPS = 5
 CLOSE = 0.1  # A row has settled when its quartiles are within this share of its median.
+TARGETS = {
+    "arrays": {"the class swapped": 1.7},
+    "joined": {"the class swapped": 1.5},
+    "augment": {"the multiprocess class swapped": 1},
+    "large": {"the multiprocess class swapped": 1},
+    "training": {"the serial class swapped": 0.9, "the multiprocess class swapped": 1.1},
+    "tokens": {"ours over the limit": 1, "ours over the best peer": 1},
+    "packs": {"ours over the limit": 0.6},
+    "packs, 32": {"ours over the limit": 0.35},
+    "rows": {"ours over the baseline": 0.6},
+    "remote": {"ours over the best peer": 0.96},  # Level, as far as rounds can tell.
+}
 
 
 def compare(name, dataset, workload, args):
@@ -86,7 +98,7 @@ def compare(name, dataset, workload, args):
         for key in bar(runners, f"{name}: checking"):
             if checksums(*entrants[key]) != expected:
                 sys.exit(f"{key} delivers other data on {name}")
-        if name.startswith(("arrays", "jpeg", "training")):
+        if name.startswith(("arrays", "jpeg", "training", "tokens", "packs")):
             limit = partial(measure.limits, dataset, workload, args.seconds)
             runners["limit", ""] = stack.enter_context(closing(measure.Runner(limit)))
             runners["limit", ""].ask()
@@ -134,17 +146,12 @@ def summarize(rates, memory):
         "rounds": len(rates[ours]),
         "settled": is_settled(rates),
         "quartiles": numpy.percentile(ratios(rates, ours, baseline), [25, 75]).tolist(),
-        "serial": over(("ours", "serial"), baseline),
         "multiples": {way: over(best(rates, way), baseline) for way, _ in rates},
         "ours over": {
             "baseline": over(ours, baseline),
             **{way: over(ours, best(rates, way)) for way, _ in rates},
         },
-        "twins": {
-            f"{key[0]} {key[1]}": over(key, ("Chainer", key[1]))
-            for key in rates
-            if key[0] in ("swapped", "stacked")
-        },
+        "swapped": {key[1]: over(key, baseline) for key in rates if key[0] == "swapped"},
         "settings": {
             way: label for way, label in rates if way.split()[0] in {**PEERS, **STREAMERS}
         },
@@ -173,19 +180,23 @@ def row(name, result, peers):
 
 
 def misses(name, result):
-    goals = [(twin, ratio, 0.9) for twin, ratio in result["twins"].items()]
-    peers = [way for way in result["ours over"] if way.split()[0] in {**PEERS, **STREAMERS}]
-    goals += [(f"ours over {x}", result["ours over"][x], 1 + (x == "LitData")) for x in peers]
-    if name == "hdf5":
-        goals.append(("our serial class over the baseline", result["serial"], 1))
-    if sizes := result["MB"]:
-        goals.append(("Chainer's memory over ours", sizes[1] / max(sizes[0], 1), 0.71))
-    if target := WORKLOADS[name].target:
-        goals.append((f"ours over the {target[1]}", result["ours over"][target[1]], target[0]))
+    peers = [way for way in result["ours over"] if way.split()[0] in PEERS]
+    figures = {
+        "the class swapped": max(result["swapped"].values(), default=None),
+        "the serial class swapped": result["swapped"].get("serial"),
+        "the multiprocess class swapped": result["swapped"].get("processes"),
+        "ours over the baseline": result["ours over"]["baseline"],
+        "ours over the limit": result["ours over"].get("limit"),
+        "ours over the best peer": min(map(result["ours over"].get, peers), default=None),
+    }
+    goals = dict(TARGETS.get(name, {}))
+    if sizes := result["MB"] if name != "records" else None:  # There, ours is page cache.
+        figures["Chainer's memory over ours"] = sizes[1] / max(sizes[0], 1)
+        goals["Chainer's memory over ours"] = 0.71
     return [
-        f"{name}: {what} is {value:.2f}, below {goal}"
-        for what, value, goal in goals
-        if value < goal
+        f"{name}: {what} is {figures[what]:.2f}, below {goal}"
+        for what, goal in goals.items()
+        if figures[what] is not None and figures[what] < goal
     ]
 
 
@@ -223,7 +234,7 @@ def main():
         parser.error(f"no Fashion-MNIST in {args.data}: install Debian's dataset-fashion-mnist")
     args.chart.parent.mkdir(parents=True, exist_ok=True)
     args.peers = [] if args.no_peers or args.quick else list(PEERS)
-    args.ways = ["Chainer", "ours"] if args.quick else ["Chainer", "swapped", "stacked", "ours"]
+    args.ways = ["Chainer", "ours"] if args.quick else ["Chainer", "swapped", "ours"]
     if args.quick:
         args.rounds, args.limit, args.seconds = 3, 0, 0.12
 

@@ -152,7 +152,9 @@ def checksums(contender, dataset, workload):
 
 
 def limits(dataset, workload, seconds):
-    """The bare gather; the model alone; or ``dataset[i]`` alone, on both cores."""
+    """A batch function made by hand; the model alone; or ``dataset[i]`` alone, on both cores."""
+    if workload.by_hand:
+        yield from speeds(bare, workload.by_hand(dataset), workload, seconds)
     if type(dataset) is chainer.datasets.TupleDataset:
         yield from speeds(bare, dataset, workload, seconds)
     if workload.steps:

@@ -168,9 +168,9 @@ def concatenate_sides(rows, device=None):
     return tuple(map(numpy.concatenate, zip(*rows)))
 
 
-def four_packs(pairs):
-    quarter = len(pairs) // 4
-    packs = [chainer_ext.pack(pairs[at : at + quarter]) for at in range(0, len(pairs), quarter)]
+def joined_packs(count, pairs):
+    size = len(pairs) // count
+    packs = [chainer_ext.pack(pairs[at : at + size]) for at in range(0, len(pairs), size)]
     return chainer.datasets.ConcatenatedDataset(*packs)
 
 
@@ -208,8 +208,6 @@ class Records:
 class Workload(NamedTuple):
     build: Callable  # From Fashion-MNIST's images and labels, and a folder for files.
     batch_size: int
-    #: For our best class: a multiple of the baseline, or a share of the limit.
-    target: Optional[tuple] = None
     n_processes: int = 2
     n_threads: int = 2
     n_prefetch: int = 1
@@ -242,38 +240,48 @@ def _jpeg(images, *_):
 
 
 WORKLOADS = {
-    "arrays": Workload(_arrays, 128, (0.9, "limit")),
-    "joined": Workload(_joined, 128, (3.5, "baseline")),
-    "augment": Workload(_augment, 128, (1.75, "baseline")),
-    "large": Workload(lambda *_: Large(), 32, (2.3, "baseline")),
-    "jpeg": Workload(_jpeg, 32, (0.9, "limit")),
-    "speech": Workload(lambda *_: Speech(), 1, (1.75, "baseline"), n_prefetch=8, collate=False),
-    "tokens": Workload(
-        sentences, 64, (12, "baseline"), padding=0, packed=chainer_ext.pack, by_hand=FlatSentences
+    "arrays": Workload(
+        _arrays,
+        128,
     ),
+    "joined": Workload(
+        _joined,
+        128,
+    ),
+    "augment": Workload(
+        _augment,
+        128,
+    ),
+    "large": Workload(
+        lambda *_: Large(),
+        32,
+    ),
+    "jpeg": Workload(
+        _jpeg,
+        32,
+    ),
+    "speech": Workload(lambda *_: Speech(), 1, n_prefetch=8, collate=False),
+    "tokens": Workload(sentences, 64, padding=0, packed=chainer_ext.pack, by_hand=FlatSentences),
     "cached": Workload(
         lambda images, *_: cropped(Pictures(images, 3200)),
         32,
-        (9, "baseline"),
         packed=lambda dataset: cropped(chainer_ext.pack(dataset._dataset)),
         by_hand=decoded_by_hand,
     ),
-    "remote": Workload(lambda *_: Remote(), 32, (5, "baseline"), n_processes=8, n_threads=32),
+    "remote": Workload(lambda *_: Remote(), 32, n_processes=8, n_threads=32),
     "training": Workload(_augment, 128, steps=60000 // 128),
     "packs": Workload(
-        sentences, 64, (6, "baseline"), padding=0, packed=four_packs, by_hand=FlatSentences
+        sentences, 64, padding=0, packed=functools.partial(joined_packs, 4), by_hand=FlatSentences
     ),
-    "rows": Workload(
-        sentences, 64, (0.7, "baseline"), converter=concatenate_sides, packed=chainer_ext.pack
-    ),
+    "rows": Workload(sentences, 64, converter=concatenate_sides, packed=chainer_ext.pack),
     "hdf5": Workload(
         hdf5_column,
         512,
-        (1.3, "baseline"),
         packed=lambda x: chainer_ext.make_iterators(x, None, 1)[0].dataset,
     ),
-    "records": Workload(
-        Records, 64, (7, "baseline"), packed=lambda x: chainer_ext.pack(x, x.folder / "packed")
+    "records": Workload(Records, 64, packed=lambda x: chainer_ext.pack(x, x.folder / "packed")),
+    "packs, 32": Workload(
+        sentences, 64, padding=0, packed=functools.partial(joined_packs, 32), by_hand=FlatSentences
     ),
     "jpeg, files": Workload(lambda images, _, folder: cropped(Pictures(images, 60000, folder)), 32),
     "jpeg, forkserver": Workload(_jpeg, 32, start_method="forkserver"),

@@ -8,13 +8,14 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Or importing it goes to the netw
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 
+import gc
 import importlib
 import multiprocessing
 import signal
 
 import hypothesis
 import pytest
-from support import KINDS, SEEDED
+from support import KINDS, SEEDED, SYSTEM_IS_LINUX
 
 from chainer_ext.batching._devices import _has_gpu
 
@@ -28,14 +29,15 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # Forking is quickest. Tests for which the start method matters take the fixture below.
-multiprocessing.set_start_method("fork")
-multiprocessing.set_forkserver_preload(["chainer", "chainer_ext.iterators", "pytest"])
+if SYSTEM_IS_LINUX:
+    multiprocessing.set_start_method("fork")
+    multiprocessing.set_forkserver_preload(["chainer", "chainer_ext.iterators", "pytest"])
 
 # A shell starts background jobs with SIGINT ignored, and the scripts under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(params=["fork", "forkserver", "spawn"])
+@pytest.fixture(params=multiprocessing.get_all_start_methods())
 def start_method(request):
     return request.param
 
@@ -69,6 +71,7 @@ def device(request):
 
 
 def pytest_runtest_setup(item):
+    gc.freeze()  # Or each collection, here and in every fork, walks all that PyTorch has imported.
     if item.get_closest_marker("gpu"):
         if os.environ.get("GPU_TESTS_MUST_RUN"):
             assert _has_gpu(importlib.import_module("cupy"))

@@ -14,7 +14,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs"
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.S | re.M)
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.S | re.M)
 
 
 def tutorial_stages():
@@ -55,11 +55,11 @@ def test_the_code_runs_without_a_warning(page, script, tmp_path):
 
 def test_the_reference_is_current():
     page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
-    assert PAGES["api.md"].read_text() == page, "run docs/make_api.py"
+    assert PAGES["api.md"].read_text("utf-8") == page, "run docs/make_api.py"
 
 
 def test_the_reference_has_every_public_name():
-    assert set(chainer_ext.__all__) <= set(re.findall(r"\w+", PAGES["api.md"].read_text()))
+    assert set(chainer_ext.__all__) <= set(re.findall(r"\w+", PAGES["api.md"].read_text("utf-8")))
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", "spawn"])
@@ -73,10 +73,10 @@ def test_the_recipe_for_lmdb_works_under_every_start_method(method, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", PAGES[page].read_text(), flags=re.S)
+    prose = re.sub(r"```.*?```", "", PAGES[page].read_text("utf-8"), flags=re.S)
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
         path = PAGES[page].parent / (target or page)
         assert path.exists()
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8").lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]

@@ -199,7 +199,7 @@ class BaseIterator:
             self._served = served
         if after.is_new_epoch:
             self._epoch_datasets.catch_up(after.key.epoch)
-        if self._epoch_datasets.members:
+        if self._epoch_datasets.members and len(served):
             self._epoch_datasets.note_epoch_end(after.key.epoch > before.key.epoch)
 
     def _current(self) -> Cursor:

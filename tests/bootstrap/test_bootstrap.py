@@ -107,7 +107,10 @@ def test_features_keep_their_shape(tmp_path):
     features = {"a": [numpy.load(tmp_path / "x.npy", mmap_mode="r"), x[:, 0]], "b": (x, x.T[1])}
     dataset = BootstrapDataset(features, list(range(20)), 2, 6, 3, None)
     rows = dataset.indices(1)
-    assert_same(dataset[1], ({"a": [x[rows], x[rows, 0]], "b": (x[rows], x[rows, 1])}, rows))
+    assert_same(
+        dataset[1],
+        ({"a": [x[rows], x[rows, 0]], "b": (x[rows], x[rows, 1])}, numpy.arange(len(x))[rows]),
+    )
     assert dataset.validation is None
     assert_same(BootstrapDataset(x.tolist(), x, 2, 6, 3)[1], (x[rows], x[rows]))
 

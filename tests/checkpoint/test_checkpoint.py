@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import shutil
 import signal
 import sys
@@ -237,6 +236,7 @@ def test_another_model_is_refused(tmp_path):
 
 
 def test_a_failed_write_names_the_file_and_leaves_the_others(tmp_path):
+    resource = pytest.importorskip("resource")
     trainer, limits = build(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     at(trainer, 11, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1])))
     try:

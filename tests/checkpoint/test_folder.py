@@ -1,7 +1,6 @@
 """The folder is tried and locked, no work is lost, and nothing hangs."""
 
 import errno
-import fcntl
 import os
 import signal
 import subprocess
@@ -56,7 +55,7 @@ def test_a_file_system_that_can_neither_lock_nor_sync_a_folder(tmp_path, monkeyp
     def refuse(code):
         raise OSError(code, os.strerror(code))
 
-    monkeypatch.setattr(fcntl, "lockf", lambda *_: refuse(errno.ENOLCK))
+    monkeypatch.setattr("fcntl.lockf", lambda *_: refuse(errno.ENOLCK))
     monkeypatch.setattr(os, "fsync", lambda fd: os.path.isdir(fd) and refuse(errno.EINVAL))
     train(script(tmp_path), until=8)
     assert train(script(tmp_path))[0] == 8
@@ -102,7 +101,7 @@ def test_a_later_second_signal_ends_a_stuck_run(tmp_path):
             job.kill()
 
 
-def test_ranks_fail_together_and_one_without_a_communicator_is_warned(tmp_path):
+def test_ranks_fail_together_and_one_without_a_communicator_is_refused(tmp_path):
     source = """
         import os, warnings, chainer, chainermn, small_runs
         ranks = chainermn.create_communicator("naive")
@@ -112,11 +111,11 @@ def test_ranks_fail_together_and_one_without_a_communicator_is_warned(tmp_path):
         for out, options in [(own, {"communicator": ranks}), ("out", {})]:
             try:
                 small_runs.script(out, optimizer=optimizer, **options).run()
-            except (NotADirectoryError, RuntimeWarning) as error:
+            except (NotADirectoryError, ValueError) as error:
                 os.write(1, f"{error}\\n".encode())
     """
     output = run_ranks(write_script(tmp_path, source), cwd=tmp_path, env=HERE).stdout
-    assert (output.count("Not a directory"), output.count("every rank needs")) == (2, 2)
+    assert (output.count("Not a directory"), output.count("give every rank")) == (2, 2)
 
 
 def test_double_buffering_is_refused_by_name(tmp_path, monkeypatch):

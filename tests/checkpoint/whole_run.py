@@ -55,8 +55,26 @@ def build(out, stop=(40, "iteration"), every=4, workers=0, width=8, communicator
 def ending(trainer):
     model = chainer.serializers.npz.serialize(trainer.updater.get_optimizer("main").target)
     log = [{**entry, "elapsed_time": 0} for entry in trainer.get_extension("LogReport").log]
-    weights = {key: hashlib.sha256(numpy.array(value)).hexdigest() for key, value in model.items()}
+    weights = {key: hashlib.sha256(numpy.array(model[key])).hexdigest() for key in sorted(model)}
     return {"iteration": trainer.updater.iteration, "log": log, "weights": weights}
+
+
+def loop(out, stop, every, **options):
+    """The same model and data without a Trainer, with a schedule and a log of its own."""
+    trainer = build(out, stop, every, **options)
+    train, optimizer = trainer.updater.get_iterator("main"), trainer.updater.get_optimizer("main")
+    losses = []
+    when = every, "iteration"
+    with chainer_ext.LoopCheckpoint(out, train, optimizer, when, extra={"losses": losses}) as run:
+        while run.iteration < stop[0]:
+            optimizer.update(optimizer.target, *chainer_ext.concat_examples(train.next()))
+            losses.append(float(optimizer.target.loss.array))
+            optimizer.alpha *= 0.99
+            if train.is_new_epoch and not train.shuffling:
+                train.start_shuffle()
+            os.write(1, b"%d\n" % run.iteration)
+            run.step()
+    Path(out, "ending0").write_text(json.dumps({**ending(trainer), "log": losses}))
 
 
 def main(out, options="{}"):
@@ -66,6 +84,8 @@ def main(out, options="{}"):
 
         options["communicator"] = chainermn.create_communicator("naive")
         rank = options["communicator"].rank
+    if options.pop("is_loop", False):
+        return loop(out, **options)
     victim, moment, number = options.pop("signal", [0, 0, 0])
     trainer = build(out, **options)
 

@@ -222,13 +222,14 @@ def test_three_jobs_that_change_the_version_at_once(cached, tmp_path):
             yield from ["new"] * 3
 
         if sys.argv[1:]:
-            print(*chainer_ext.pack(examples(), "cache", exist_ok=True, version=2), flush=True)
+            packed = chainer_ext.pack(examples(), "cache", exist_ok=True, version=2)
+            assert packed[:] == ["new"] * 3
         else:
             for job in [subprocess.Popen([sys.executable, __file__, "job"]) for _ in range(3)]:
                 assert job.wait() == 0
     """
     cached(["old"], version=1)
-    assert run_script(tmp_path, script).stdout.split() == ["new"] * 9
+    run_script(tmp_path, script)
     assert (tmp_path / "builders").read_text() == "+"
 
 
@@ -244,7 +245,8 @@ def test_of_several_jobs_one_builds_and_a_killed_one_blocks_nobody(tmp_path):
         packed = pack(examples(seconds), tmp_path / "new" / "cache", exist_ok=True, version=1)
         sys.exit(packed[:] != [*range(5)])
 
-    killed, *others = (multiprocessing.Process(target=job, args=(x,)) for x in (99, 0.3, 0.3, 0.3))
+    fork = multiprocessing.get_context("fork")
+    killed, *others = (fork.Process(target=job, args=(x,)) for x in (99, 0.3, 0.3, 0.3))
     killed.start()
     wait_until((tmp_path / "builders").exists, 30)
     for other in others:

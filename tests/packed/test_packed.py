@@ -92,8 +92,9 @@ def test_anything_else_is_refused_with_its_index_and_leaves_nothing(packed, odd,
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_pack_leaves_nothing_that_the_next_does_not_remove(number, tmp_path):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGKILL"])
+def test_an_interrupted_pack_leaves_nothing_that_the_next_does_not_remove(name, tmp_path):
+    number = getattr(signal, name)
     script = f"""
         import os, chainer, chainer_ext
         def example(i):
