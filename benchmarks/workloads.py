@@ -240,26 +240,11 @@ def _jpeg(images, *_):
 
 
 WORKLOADS = {
-    "arrays": Workload(
-        _arrays,
-        128,
-    ),
-    "joined": Workload(
-        _joined,
-        128,
-    ),
-    "augment": Workload(
-        _augment,
-        128,
-    ),
-    "large": Workload(
-        lambda *_: Large(),
-        32,
-    ),
-    "jpeg": Workload(
-        _jpeg,
-        32,
-    ),
+    "arrays": Workload(_arrays, 128),
+    "joined": Workload(_joined, 128),
+    "augment": Workload(_augment, 128),
+    "large": Workload(lambda *_: Large(), 32),
+    "jpeg": Workload(_jpeg, 32),
     "speech": Workload(lambda *_: Speech(), 1, n_prefetch=8, collate=False),
     "tokens": Workload(sentences, 64, padding=0, packed=chainer_ext.pack, by_hand=FlatSentences),
     "cached": Workload(

@@ -20,6 +20,7 @@ from chainer_ext.protocols import Array, Example
 
 _NUMPYS_NUMBERS = {numpy.dtype(code).type for code in "?bhilqBHILQefdgFDG"}
 IMMUTABLE = frozenset(_NUMPYS_NUMBERS | {bool, int, float, complex, str, bytes, type(None)})
+_FLAT = IMMUTABLE | {numpy.ndarray}
 #: Classes that keep their contents in attributes.
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
 
@@ -29,8 +30,14 @@ def copy_example(example: Example) -> Example:
 
     Read-only arrays and other objects are passed on as they are.
     """
-    if type(example) in IMMUTABLE:
+    kind = type(example)
+    if kind in IMMUTABLE:
         return example
+    # The usual examples need no copier, which would take a quarter off the threads' augment row.
+    if kind is numpy.ndarray and example.flags.writeable and not example.dtype.hasobject:
+        return example.copy("K")
+    if kind is tuple and _FLAT.issuperset(map(type, example)):
+        return tuple(map(copy_example, example))
     return _Copier(copies_everything=False).copy(example)
 
 
