@@ -11,9 +11,12 @@ from statistics import median
 
 import chainer
 import numpy
+import psutil
 from contenders import ITERATORS, bare
-from measure import memory, rate
+from measure import memory, rate, seconds
 from workloads import WORKLOADS
+
+import chainer_ext
 
 
 def build(name, length):
@@ -56,6 +59,33 @@ def each_batch():
     print("a batch of the arrays workload: {:.0f} us, the bare gather {:.0f}".format(*times))
 
 
+def looking_into_a_dataset():
+    rows = [{"tokens": [1, 2], "label": i} for i in range(100_000)]
+    making = median(seconds(chainer_ext.MultiprocessIterator, rows, 100) for _ in range(9))
+    with chainer_ext.MultiprocessIterator(rows, 100, False, False) as iterator:
+        iterator.next()
+        looking = median(seconds(iterator._follow_edits) for _ in range(9))
+    print(
+        f"an iterator over 100,000 dicts is made in {making * 1e3:.0f} ms, "
+        f"and looks for edits in {looking * 1e3:.0f} ms"
+    )
+
+
+def starting_a_worker():
+    def cpu_seconds():
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        return sum(sum(process.cpu_times()[:4]) for process in family)
+
+    costs = []
+    for _ in range(4):  # The first starts the server.
+        before = cpu_seconds()
+        options = {"n_processes": 1, "start_method": "forkserver"}
+        with chainer_ext.MultiprocessIterator(range(9), 1, **options) as iterator:
+            iterator.next()
+        costs.append(cpu_seconds() - before)
+    print(f"one more worker from a fork server takes {median(costs[1:]):.2f} s of CPU time")
+
+
 def scaling(name, kind):
     sources = [
         ITERATORS["ours", kind](build(name, n), WORKLOADS[name], True) for n in (60_000, 600_000)
@@ -74,5 +104,7 @@ if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     hook()
     each_batch()
+    looking_into_a_dataset()
     scaling("arrays", "serial")
     scaling("augment", "processes")
+    starting_a_worker()

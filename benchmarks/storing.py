@@ -2,8 +2,11 @@
 
 import os
 
-os.environ["OMP_NUM_THREADS"] = os.environ["TQDM_DISABLE"] = "1"  # Before NumPy loads.
+os.environ["OMP_NUM_THREADS"] = "1"  # Before NumPy loads.
 
+import contextlib
+import functools
+import io
 import shutil
 import tempfile
 import time
@@ -48,6 +51,25 @@ def packing(folder):
         print(f"a folder of {size:,} examples opens in {median(times) * 1e3:.2f} ms")
 
 
+def comparing(folder):
+    images = numpy.random.default_rng(0).integers(64, size=(60000, 28, 28), dtype="u1")
+    sources = {
+        "pictures": Pictures(images, 3200),
+        "sentences": sentences(),
+        "a million rows": numpy.zeros((10**6, 32), "f"),
+    }
+    for name, dataset in sources.items():
+        cached = functools.partial(chainer_ext.pack, dataset, folder / "cache", exist_ok=True)
+        packed = seconds(cached, version=name)
+        with contextlib.redirect_stderr(io.StringIO()):
+            compared = seconds(cached)
+        opened = seconds(cached, version=name)
+        print(
+            f"{name}: a comparison in full takes {compared / packed:.2f} of packing's time, "
+            f"and opening by its version {opened * 1e3:.0f} ms"
+        )
+
+
 def saving(folder, width):
     def run(extension):
         shutil.rmtree(folder, ignore_errors=True)
@@ -80,7 +102,7 @@ def saving(folder, width):
     )
 
 
-def between_saves(folder, stop):
+def between_saves(folder, stop, extension=chainer_ext.Checkpoint):
     """The time of an epoch of the benchmark's MLP that lies outside ``update_core``."""
 
     class Timed(chainer.training.StandardUpdater):
@@ -101,14 +123,33 @@ def between_saves(folder, stop):
 
     x = numpy.random.rand(60000, 784).astype("f")
     dataset = chainer.datasets.TupleDataset(x, x[:, :10].argmax(1).astype("i"))
-    added = median(share(chainer_ext.Checkpoint()) - share() for _ in range(3))
-    print(f"Checkpoint, until {type(stop()).__name__}: adds {added:.1%} between saves, target 2%")
+    added = median(share(extension()) - share() for _ in range(3))
+    print(f"{extension.__name__}, until {type(stop()).__name__}: adds {added:.1%} to an iteration")
+
+
+def between_a_loops_saves(folder):
+    shutil.rmtree(folder, ignore_errors=True)
+    optimizer = mlp_optimizer()
+    x = numpy.random.rand(60000, 784).astype("f")
+    batches, _ = chainer_ext.make_iterators((x, x[:, :10].argmax(1).astype("i")), None, 128)
+    updates = steps = 0
+    with chainer_ext.LoopCheckpoint(folder, batches, optimizer, (9, "epoch")) as run:
+        while batches.epoch < 2:
+            arrays = chainer_ext.concat_examples(batches.next())
+            updates += seconds(optimizer.update, optimizer.target, *arrays)
+            steps += seconds(run.step)
+    print(f"LoopCheckpoint: adds {steps / updates:.1%} to an iteration")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as name:
         packing(Path(name))
+        comparing(Path(name))
         saving(Path(name, "run"), 10)
         saving(Path(name, "run"), 600)
         between_saves(Path(name, "run"), lambda: IntervalTrigger(2, "epoch"))
         between_saves(Path(name, "run"), lambda: EarlyStoppingTrigger(max_trigger=(2, "epoch")))
+        between_saves(
+            Path(name, "run"), lambda: IntervalTrigger(2, "epoch"), chainer_ext.LoaderReport
+        )
+        between_a_loops_saves(Path(name, "run"))

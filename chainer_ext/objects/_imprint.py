@@ -15,6 +15,8 @@ from chainer_ext.objects._copies import IMMUTABLE
 from chainer_ext.objects._walk import Predicate, attributes_of, is_opaque, parts_of
 from chainer_ext.protocols import Array
 
+_LONG = 1000  # Items of a list.
+
 
 class Imprint:
     """What each object refers to, and a checksum of each small array.
@@ -47,8 +49,12 @@ class Imprint:
                 self._holders.append((value, self._contents(value)))
 
     def is_outdated(self) -> bool:
-        if any(not _are_same(then, self._contents(holder)) for holder, then in self._holders):
-            return True
+        for holder, then in self._holders:
+            if type(holder) is list and len(then) > _LONG:
+                if not _are_equal(then, holder):
+                    return True
+            elif not _are_same(then, self._contents(holder)):
+                return True
         return any(_checksum(array) != then for array, then in self._arrays)
 
     def _contents(self, value: Any) -> list[object]:
@@ -77,6 +83,14 @@ def _are_same(some: list[Any], others: list[Any]) -> bool:
         one is other or (type(one) is type(other) and type(one) in IMMUTABLE and one == other)
         for one, other in zip(some, others)
     )
+
+
+def _are_equal(some: list[Any], others: list[Any]) -> bool:
+    """Python passes over identical items without touching them, which spares a fork's pages."""
+    try:
+        return some == others
+    except Exception:  # An array has been replaced, which has no truth value.
+        return False
 
 
 def _is_shared(array: Array) -> bool:

@@ -27,6 +27,9 @@ from chainer_ext.objects import _code
 _PATIENCE = 5000
 #: A function waits as long for its turn as data that is so many steps further away.
 _CODE_DELAY = 8
+#: A container of so few items is looked at in one turn.
+_SHORT = 8
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _OPAQUE = (str, bytes, int, float, numpy.ndarray, numpy.generic, types.ModuleType, type(None))
 _SEQUENCES = (list, tuple, deque)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -59,7 +62,7 @@ class Walk:
 
     Attributes:
         found: What `is_wanted` accepts, in depth-first order.
-        visited: Every object that was met, the nearest first.
+        visited: Every object that was met, but for numbers and texts, the nearest first.
     """
 
     def __init__(self, root: object, is_wanted: Predicate, may_hold: Predicate) -> None:
@@ -80,9 +83,10 @@ class Walk:
         queue = [(1, 0, 1, root, parts_of(root))]
         while queue and patience:
             turn, _, stride, holder, parts = heapq.heappop(queue)
+            is_short = type(holder) in (list, tuple, dict) and len(holder) <= _SHORT  # type: ignore[arg-type]
             for step, value in parts:
                 patience -= 1
-                if id(value) not in self._parts:
+                if type(value) not in _SCALARS and id(value) not in self._parts:
                     self._parts[id(value)] = []
                     self.visited.append(value)
                     if is_wanted(value):
@@ -92,7 +96,7 @@ class Walk:
                         wait = turn + (_CODE_DELAY if type(value) is types.FunctionType else 1)
                         heapq.heappush(queue, (wait, next(arrivals), wait, value, parts_of(value)))
                 self._parts[id(holder)].append((step, value))
-                if step.startswith("[") or not patience:
+                if not patience or (not is_short and step.startswith("[")):
                     heapq.heappush(queue, (turn + stride, next(arrivals), stride, holder, parts))
                     break
 
@@ -139,7 +143,7 @@ def parts_of(value: Any) -> Iterator[_Part]:
             yield f".{name}", attribute
         yield "", kind
     if issubclass(kind, _SEQUENCES):
-        base: Any = next(each for each in _SEQUENCES if issubclass(kind, each))
+        base: Any = list if issubclass(kind, list) else tuple if issubclass(kind, tuple) else deque
         with suppress(RuntimeError):  # Another thread has changed it.
             for number, item in enumerate(base.__iter__(value)):
                 yield f"[{number}]", item

@@ -96,3 +96,12 @@ def test_workers_stay_while_nothing_is_edited():
         workers = set(multiprocessing.active_children())
         assert flat(iterator, 9) == flat(Serial(Crops(), 4), 9)
         assert set(multiprocessing.active_children()) == workers
+
+
+@pytest.mark.parametrize("make_row", [int, lambda n: numpy.full(2, n)])
+def test_an_item_that_is_replaced_far_down_a_list_counts(make, make_row):
+    rows = [make_row(0) for _ in range(9000)]
+    iterator = make(rows, 4500, shuffle=False)
+    flat(iterator, 2)
+    rows[4400] = make_row(1)
+    assert numpy.all(iterator.next()[4400] == 1)

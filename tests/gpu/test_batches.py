@@ -127,10 +127,10 @@ def test_a_refilled_buffer(wrap, device):
     assert [row[0] for row in to_cpu(rows, device)] == list(range(6))
 
 
-def test_a_held_generator_gets_the_warning():
+def test_a_held_generator_is_seeded():
     generator = chainer.backends.cuda.cupy.random.RandomState(0)
-    with pytest.warns(RuntimeWarning, match="generator.*cannot seed"):
-        Serial(Computed(4, lambda i: generator.rand(1)), 2)
+    dataset = Computed(4, lambda i: float(generator.rand()))
+    assert flat(Serial(dataset, 2, seed=1), 4) == flat(Serial(dataset, 2, seed=1), 4)
 
 
 @pytest.mark.skipif("EMULATOR_CACHE" not in os.environ, reason="a GPU can run this kernel")
