@@ -7,7 +7,7 @@ example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
 
 test: .venv-test/ready
-	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal -m "not install and not system" $(ARGS)
+	.venv-test/bin/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-install: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses 2 -m install $(ARGS)

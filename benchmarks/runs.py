@@ -1,6 +1,7 @@
 """Seconds for an epoch of whole runs: with an Evaluator, a log and saves, and default threads.
 
-Each run is a process of its own, since BLAS reads OMP_NUM_THREADS as it loads. The ways take turns.
+Each run is a process of its own, since BLAS reads OMP_NUM_THREADS as it loads. They take turns, an epoch
+at a time, so that a machine's changing speed hits them alike.
 """
 
 import argparse
@@ -20,6 +21,9 @@ from chainer.training import extensions
 from workloads import WORKLOADS, Augment, Pictures, cropped, fashion_mnist, mlp_optimizer
 
 import chainer_ext
+import json
+import operator
+from contextlib import ExitStack, contextmanager
 
 RUNS = {"MLP on arrays": 128, "MLP on augment": 128, "CNN on JPEG files": 32}
 CLASSES = ["SerialIterator", "MultithreadIterator", "MultiprocessIterator"]
@@ -50,7 +54,7 @@ def build(name, data, folder):
 
 
 def run(name, way, kind, data, folder):
-    """Prints the mean seconds of the second and third epoch, and for "swapped" the report."""
+    """Trains an epoch for each line of its input, and prints the seconds and the report."""
     train, test, optimizer = build(name, data, folder)
     module = chainer.iterators if way == "Chainer" else chainer_ext
     options = dict(WORKERS.get(kind, {}))
@@ -58,40 +62,59 @@ def run(name, way, kind, data, folder):
         options["converter"] = chainer_ext.concat_examples
     make = getattr(module, kind)
     updater = chainer.training.StandardUpdater(make(train, RUNS[name], **options), optimizer)
-    trainer = chainer.training.Trainer(updater, (3, "epoch"), str(Path(folder, "out")))
+    trainer = chainer.training.Trainer(updater, None, str(Path(folder, "out")))
     batches = make(test, RUNS[name], repeat=False, shuffle=False, **options)
     trainer.extend(extensions.Evaluator(batches, optimizer.target))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.snapshot(), trigger=(1, "epoch"))
-    ends = []
-    trainer.extend(lambda _: ends.append(time.perf_counter()), "clock", (1, "epoch"), -999)
     report = chainer_ext.LoaderReport()
     if way == "reported":
         trainer.extend(report)
+    began = time.perf_counter()
+
+    def take_turns(trainer):
+        nonlocal began
+        print(json.dumps([time.perf_counter() - began, str(report)]), flush=True)
+        if not sys.stdin.readline():
+            sys.exit()
+        began = time.perf_counter()
+
+    trainer.extend(take_turns, trigger=(1, "epoch"), priority=-999)
     trainer.run()
-    print((ends[-1] - ends[0]) / 2)
-    print(report)
 
 
-def measure(name, way, kind, data, threads=None):
+@contextmanager
+def started(name, way, kind, threads, data):
+    """Gives a function that trains one more epoch, and the report of the first."""
+
+    def epoch():
+        print(file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline())[0]
+
     env = {key: value for key, value in os.environ.items() if key != "OMP_NUM_THREADS"}
     if threads:
         env["OMP_NUM_THREADS"] = threads
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, __file__, "--data", data, "--run", name, way, kind, folder]
-        seconds, _, report = subprocess.check_output(command, env=env, text=True).partition("\n")
-    return float(seconds), report
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=env, text=True, **pipes) as process:
+            yield epoch, json.loads(process.stdout.readline())[1]
+
+
+def report_on(name, kind, data):
+    with started(name, "reported", kind, None, data) as (_, report):
+        return report
 
 
 def advised(name, data):
     """The class and OMP_NUM_THREADS that a user arrives at by the report, and by `tune`."""
     kind = "SerialIterator"
-    if "tune" in measure(name, "reported", kind, data)[1]:
+    if "tune" in report_on(name, kind, data):
         with tempfile.TemporaryDirectory() as folder:
             train = build(name, data, folder)[0]
             tuning = chainer_ext.tune(train, RUNS[name], converter=chainer_ext.concat_examples)
         kind = tuning.best.func.__name__
-    threads = re.search(r"OMP_NUM_THREADS=(\d+)", measure(name, "reported", kind, data)[1])
+    threads = re.search(r"OMP_NUM_THREADS=(\d+)", report_on(name, kind, data))
     return kind, threads and threads[1]
 
 
@@ -99,16 +122,24 @@ def row(name, data, rounds):
     entrants = [(way, kind, None) for way in ("Chainer", "swapped") for kind in CLASSES]
     entrants.append(("advised", *advised(name, data)))
     times = {entrant: [] for entrant in entrants}
-    for _ in range(rounds):
-        for way, kind, threads in entrants:
-            times[way, kind, threads].append(measure(name, way, kind, data, threads)[0])
+    with ExitStack() as stack:
+        epochs = {x: stack.enter_context(started(name, *x, data))[0] for x in entrants}
+        for _ in range(rounds):
+            for entrant in entrants:
+                time.sleep(0.2)  # The BLAS threads of the last turn spin for a while.
+                times[entrant].append(epochs[entrant]())
     cells = []
     for way in ("Chainer", "swapped", "advised"):
         best = min((x for x in entrants if x[0] == way), key=lambda x: median(times[x]))
-        setting = best[1].removesuffix("Iterator") + (
-            f", OMP_NUM_THREADS={best[2]}" * bool(best[2])
-        )
-        cells.append(f"{median(times[best]):.2f} s, {setting}")
+        _, kind, threads = best
+        cell = f"{median(times[best]):.2f} s, {kind.removesuffix('Iterator')}"
+        if threads:
+            cell += f", OMP_NUM_THREADS={threads}"
+        if way == "Chainer":
+            baseline = times[best]
+        else:
+            cell = f"**{median(map(operator.truediv, baseline, times[best])):.2f}**: {cell}"
+        cells.append(cell)
     return f"| {name} | {' | '.join(cells)} |"
 
 
@@ -116,7 +147,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--run", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:

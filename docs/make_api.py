@@ -9,7 +9,7 @@ import chainer_ext
 
 INTRODUCTION = """# API reference
 
-Every name is imported from `chainer_ext`, and anything else is private. The three iterator classes
+Every name is imported from `chainer_ext`, as is `__version__`, and anything else is private. The three iterator classes
 also have long names, which are ESPnet's: `ToggleableShufflingSerialIterator`,
 `ToggleableShufflingMultiprocessIterator` and `ToggleableShufflingMultithreadIterator`. Each is a
 subclass of Chainer's, and has the members that are listed under the first.
@@ -18,7 +18,7 @@ subclass of Chainer's, and has the members that are listed under the first.
 SECTIONS = {
     "Iterators": {
         "SerialIterator": "start_shuffle stop_shuffle shuffling reset skip seed indices failed "
-        "elapsed_epochs set_epoch",
+        "elapsed_epochs set_epoch batches_per_epoch",
         "MultiprocessIterator": "finalize",
         "MultithreadIterator": "finalize",
         "make_iterators": "",
@@ -39,8 +39,8 @@ SECTIONS = {
         "EpochDataset": "elapsed_epochs rng prepare_epoch epoch_state on_epoch_end reset",
         "BatchedDataset": "rows batch_size steps_per_epoch",
     },
+    "Checkpoints": {"Checkpoint": "", "LoopCheckpoint": "step iteration", "load_weights": ""},
     "Extensions and triggers": {
-        "Checkpoint": "",
         "Evaluator": "",
         "ShufflingEnabler": "",
         "EpochCounter": "",
@@ -99,4 +99,4 @@ def page():
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("api.md").write_text(page())
+    Path(__file__).with_name("api.md").write_text(page(), "utf-8")

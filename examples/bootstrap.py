@@ -35,7 +35,7 @@ def main():
     parser.add_argument("--iterations", type=int, default=640)
     parser.add_argument("--device", type=int, default=-1, help="a GPU's number, or -1 for the CPU")
     parser.add_argument("--out", default="result/bootstrap")
-    parser.add_argument("--resume", help="a checkpoint to start an empty --out from")
+    parser.add_argument("--afresh", action="store_true", help="replace the run that is in --out")
     args = parser.parse_args()
 
     compare_intervals()
@@ -60,9 +60,7 @@ def main():
     trainer.extend(chainer_ext.Evaluator(test_iter, model, **to_device), trigger=schedule)
     trainer.extend(extensions.LogReport(trigger=schedule))
     trainer.extend(extensions.PrintReport(digits.COLUMNS))
-    trainer.extend(chainer_ext.Checkpoint(schedule))
-    if args.resume:
-        chainer.serializers.load_npz(args.resume, trainer)
+    trainer.extend(chainer_ext.Checkpoint(schedule, resume=not args.afresh, skip_finished=True))
     trainer.run()
 
 

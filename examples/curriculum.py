@@ -29,6 +29,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--out", default="result/curriculum")
+    parser.add_argument("--afresh", action="store_true", help="replace the run that is in --out")
     args = parser.parse_args()
 
     numpy.random.seed(0)
@@ -37,12 +38,12 @@ def main():
     train_iter, test_iter = chainer_ext.make_iterators(train, test, 64, n_processes=2, n_prefetch=8)
     model = digits.classifier()
     optimizer = chainer.optimizers.Adam(5e-3).setup(model)
-    updater = chainer.training.StandardUpdater(train_iter, optimizer, chainer_ext.concat_examples)
+    updater = chainer.training.StandardUpdater(train_iter, optimizer)
     trainer = chainer.training.Trainer(updater, (args.epochs, "epoch"), args.out)
-    trainer.extend(chainer_ext.Evaluator(test_iter, model, chainer_ext.concat_examples))
+    trainer.extend(chainer_ext.Evaluator(test_iter, model))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.PrintReport(digits.COLUMNS))
-    trainer.extend(chainer_ext.Checkpoint())
+    trainer.extend(chainer_ext.Checkpoint(resume=not args.afresh, skip_finished=True))
     trainer.run()
 
 

@@ -20,6 +20,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--out", default="result/multi_node")
+    parser.add_argument("--afresh", action="store_true", help="replace the run that is in --out")
     args = parser.parse_args()
 
     communicator = chainermn.create_communicator("naive")
@@ -41,15 +42,12 @@ def main():
     model = digits.classifier()
     optimizer = chainermn.create_multi_node_optimizer(chainer.optimizers.Adam(5e-3), communicator)
     optimizer.setup(model)
-    updater = chainer.training.StandardUpdater(train_iter, optimizer, chainer_ext.concat_examples)
+    updater = chainer.training.StandardUpdater(train_iter, optimizer)
     trainer = chainer.training.Trainer(updater, (args.epochs, "epoch"), args.out)
     trainer.extend(chainer_ext.ShufflingEnabler(train_iter), trigger=(2, "epoch"))
-    trainer.extend(
-        chainer_ext.Evaluator(
-            test_iter, model, chainer_ext.concat_examples, communicator=communicator
-        )
-    )
-    trainer.extend(chainer_ext.Checkpoint(communicator=communicator))
+    trainer.extend(chainer_ext.Evaluator(test_iter, model))
+    options = {"resume": not args.afresh, "skip_finished": True}
+    trainer.extend(chainer_ext.Checkpoint(communicator=communicator, **options))
     if communicator.rank == 0:
         trainer.extend(extensions.LogReport())
         trainer.extend(extensions.PrintReport(digits.COLUMNS))

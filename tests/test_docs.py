@@ -10,7 +10,7 @@ from support import ROOT, run_ranks, run_script, write_script
 
 import chainer_ext
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 
 
 def blocks(page, language):
@@ -19,7 +19,7 @@ def blocks(page, language):
 
 def tutorial_stages():
     """The tutorial's script, before and after each of its edits."""
-    stages = blocks("tutorial.md", "python")
+    stages = blocks("tutorial.md", "python")[:1]
     for diff in blocks("tutorial.md", "diff"):
         script = stages[-1]
         for hunk in diff.split("@@\n"):
@@ -34,23 +34,33 @@ def tutorial_stages():
 def scripts():
     for page in PAGES:
         found = blocks(page, "python")
-        found = {"recipes.md": found, "tutorial.md": tutorial_stages()}.get(page, ["".join(found)])
+        found = {"recipes.md": found, "tutorial.md": []}.get(page, ["".join(found)])
         for number, script in enumerate(filter(None, found)):
-            marks = {"gpu.md": pytest.mark.gpu, "tutorial.md": pytest.mark.slow}.get(page, ())
+            marks = pytest.mark.gpu if page == "gpu.md" else ()
             yield pytest.param(page, script, marks=marks, id=f"{page}-{number}")
 
 
 @pytest.mark.parametrize(("page", "script"), list(scripts()))
 def test_the_code_runs_without_a_warning(page, script, tmp_path):
-    for neighbour in re.findall(r"^import (datasets|lmdb)$", script, re.M):
+    for neighbour in re.findall(r"^import (albumentations|datasets|lmdb|optuna)$", script, re.M):
         if not importlib.util.find_spec(neighbour):
             pytest.skip(f"needs {neighbour}")
-    script = script.replace('(5, "iteration")', '(200, "iteration")')  # Each plot takes 0.2 s.
     if page == "multi-node.md":
         done = run_ranks(write_script(tmp_path, script))
     else:
-        done = run_script(tmp_path, script, env={**os.environ, "TQDM_DISABLE": "1"})
-    assert done.stderr == ""
+        done = run_script(tmp_path, script)
+    assert [x for x in done.stderr.splitlines() if not x.startswith("Reading the source")] == []
+
+
+@pytest.mark.slow
+def test_the_tutorial_step_by_step(tmp_path):
+    *earlier, last = tutorial_stages()
+    for stage in earlier:
+        assert run_script(tmp_path, stage.replace('(6, "epoch")', '(1, "epoch")')).stderr == ""
+    assert run_script(tmp_path, last).stderr == ""
+    (tmp_path / "train.py").write_text(last)
+    printed = run_script(tmp_path, blocks("tutorial.md", "python")[1]).stdout
+    assert printed.startswith("{'chain': 1, 'shuffle': 2")
 
 
 def test_the_reference_is_current():

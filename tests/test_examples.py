@@ -26,6 +26,7 @@ def test_sortagrad(tmp_path):
     assert lengths[:8] == lengths[8:16] == sorted(lengths[:8])
     assert lengths[16:] != sorted(lengths[16:])
     assert losses[-1] < losses[0]
+    assert "waiting for batches" in (tmp_path / "printed").read_text()
     assert (tmp_path / "sortagrad.png").read_bytes().startswith(b"\x89PNG")
 
     (tmp_path / "log").unlink()

@@ -27,7 +27,7 @@ jobs:
         run: python -m pytest --numprocesses 2 "@tests/systems/selection.txt"
       - name: All other tests
         if: runner.os == 'Linux'
-        run: python -m pytest --numprocesses 3 -m "not install and not system"
+        run: python -m pytest --numprocesses 3
 
   lint:
     runs-on: ubuntu-latest

@@ -11,6 +11,7 @@ from chainer_ext.training import Trigger, checked_trigger, scalar
 
 When = Union[Trigger, tuple[float, str]]
 _NO_REASON = Reasons()
+_DUE = Reasons(is_due=True)
 
 
 class Triggers(NamedTuple):
@@ -28,6 +29,8 @@ class Triggers(NamedTuple):
 
     def ask(self, trainer: Any) -> Reasons:
         """One object may stand in several places, and is asked once."""
+        if self.best is None and self.milestones is None:  # This runs in every iteration.
+            return _DUE if self.periodic(trainer) else _NO_REASON
         answers = {id(None): False}
         for trigger in self:
             if trigger is not None and id(trigger) not in answers:

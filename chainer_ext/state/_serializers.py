@@ -28,7 +28,9 @@ class Copier(npz.DictionarySerializer):  # type: ignore[misc]
 
     def __call__(self, key: str, value: Any) -> Any:
         kept = value
-        if isinstance(value, _ARRAYS):
+        if type(value) is numpy.ndarray:
+            kept = value.copy()
+        elif isinstance(value, _ARRAYS):
             with chainer.using_device(chainer.backend.get_device_from_array(value)):
                 kept = value.copy()
         self.target[self.path + key.lstrip("/")] = kept

@@ -91,12 +91,14 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
         return time.perf_counter(), examples, waited, self._seconds_converting
 
     def __call__(self, trainer: Trainer) -> None:
-        now = self._read()
-        seconds, *amounts = map(operator.sub, now, self._last)
+        then, now = self._last, self._read()
         self._last = now
+        seconds = now[0] - then[0]
         weight = math.ceil(seconds * 1e6)  # Chainer cannot load a sum of weights that is a float.
-        if amounts[0]:
-            chainer.report({key: (x / seconds, weight) for key, x in zip(self._keys, amounts)})
+        if now[1] > then[1]:
+            # Through `chainer.report`, this would cost a small model's iteration 0.4% more.
+            for place, key in enumerate(self._keys, 1):
+                trainer.observation[key] = (now[place] - then[place]) / seconds, weight
 
     def __repr__(self) -> str:
         if self._first is None:
