@@ -5,12 +5,15 @@ at a time, so that a machine's changing speed hits them alike.
 """
 
 import argparse
+import json
+import operator
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -21,9 +24,6 @@ from chainer.training import extensions
 from workloads import WORKLOADS, Augment, Pictures, cropped, fashion_mnist, mlp_optimizer
 
 import chainer_ext
-import json
-import operator
-from contextlib import ExitStack, contextmanager
 
 RUNS = {"MLP on arrays": 128, "MLP on augment": 128, "CNN on JPEG files": 32}
 CLASSES = ["SerialIterator", "MultithreadIterator", "MultiprocessIterator"]

@@ -163,7 +163,9 @@ def main():
     trainer.extend(extensions.PrintReport(columns))
     trainer.extend(extensions.ProgressBar(update_interval=25))
     signals = [signal.SIGTERM, signal.SIGINT]
-    trainer.extend(chainer_ext.Checkpoint(signals=signals, resume=not args.afresh, skip_finished=True))
+    trainer.extend(
+        chainer_ext.Checkpoint(signals=signals, resume=not args.afresh, skip_finished=True)
+    )
     try:
         trainer.run()
     except KeyboardInterrupt:

@@ -1,7 +1,6 @@
 """Runs the code in the README and the manual. The blocks of a page make one script."""
 
 import importlib.util
-import os
 import re
 import runpy
 
