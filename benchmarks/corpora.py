@@ -41,7 +41,7 @@ def write(path, megabytes):
 
 
 def pack(files, folder, n_processes):
-    with mock.patch("os.fsync"):
+    with mock.patch("chainer_ext.systems.system.flush_file"):
         taken = seconds(
             chainer_ext.pack, files, folder / "packed", read=read, n_processes=n_processes
         )

@@ -1,7 +1,7 @@
 """Seconds for an epoch of whole runs: with an Evaluator, a log and saves, and default threads.
 
-Each run is a process of its own, since BLAS reads OMP_NUM_THREADS as it loads. They take turns, an epoch
-at a time, so that a machine's changing speed hits them alike.
+Each run is a process of its own, since BLAS reads OMP_NUM_THREADS as it loads. They take turns,
+an epoch at a time, so that a machine's changing speed hits them alike.
 """
 
 import argparse

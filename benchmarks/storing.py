@@ -39,7 +39,7 @@ def packing(folder):
             ratios = []
             for _ in range(3):
                 shutil.rmtree(folder / name, ignore_errors=True)
-                with mock.patch("os.fsync"):
+                with mock.patch("chainer_ext.systems.system.flush_file"):
                     ratios.append(
                         seconds(iterate, dataset, size) / seconds(chainer_ext.pack, dataset, path)
                     )
@@ -86,7 +86,7 @@ def saving(folder, width):
             updater, (3 if width > 100 else 100, "iteration"), str(folder)
         )
         trainer.extend(extension, "save", (1, "iteration"))
-        with mock.patch("os.fsync"):
+        with mock.patch("chainer_ext.systems.system.flush_file"):
             return seconds(trainer.run)
 
     ratios = []

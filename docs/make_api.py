@@ -9,9 +9,10 @@ import chainer_ext
 
 INTRODUCTION = """# API reference
 
-Every name is imported from `chainer_ext`, as is `__version__`, and anything else is private. The three iterator classes
-also have long names, which are ESPnet's: `ToggleableShufflingSerialIterator`,
-`ToggleableShufflingMultiprocessIterator` and `ToggleableShufflingMultithreadIterator`. Each is a
+Every name is imported from `chainer_ext`, as is `__version__`, and anything else is private.
+The three iterator classes also have long names, which are ESPnet's:
+`ToggleableShufflingSerialIterator`, `ToggleableShufflingMultiprocessIterator` and
+`ToggleableShufflingMultithreadIterator`. Each is a
 subclass of Chainer's, and has the members that are listed under the first.
 """
 #: For each section its names, and for each name the members to show.

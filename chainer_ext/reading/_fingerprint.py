@@ -76,6 +76,9 @@ def sample(
 ) -> list[list[Any]]:
     """For each pass, what `converter` makes of a few examples, or None for one that raises."""
     indices = _spread(length, _EXAMPLES)
+    if type(dataset) is list:  # The reader would search all of it for generators.
+        dataset = [dataset[index] for index in indices]
+        indices = numpy.arange(len(dataset))
     found: list[list[Any]] = [[] for _ in range(passes)]
     options: dict[str, Any] = {"converter": converter, "tolerates_errors": True}
     with Reader(dataset, indices, 1, workers=workers, **options) as reader:
