@@ -5,6 +5,8 @@ import re
 import textwrap
 from pathlib import Path
 
+import chainer
+
 import chainer_ext
 
 INTRODUCTION = """# API reference
@@ -12,8 +14,8 @@ INTRODUCTION = """# API reference
 Every name is imported from `chainer_ext`, as is `__version__`, and anything else is private.
 The three iterator classes also have long names, which are ESPnet's:
 `ToggleableShufflingSerialIterator`, `ToggleableShufflingMultiprocessIterator` and
-`ToggleableShufflingMultithreadIterator`. Each is a
-subclass of Chainer's, and has the members that are listed under the first.
+`ToggleableShufflingMultithreadIterator`. Each is a subclass of Chainer's, and has the members that
+are listed under the first.
 """
 #: For each section its names, and for each name the members to show.
 SECTIONS = {
@@ -62,7 +64,9 @@ class Default(str):
 def signature(function):
     def plain(parameter):
         default = parameter.default
-        if inspect.isfunction(default):
+        if default is chainer.dataset.concat_examples:
+            default = Default("chainer.dataset.concat_examples")
+        elif inspect.isfunction(default):
             default = Default(default.__name__)
         elif default is not parameter.empty:
             default = Default(re.sub(r"<Signals\.(\w+).*?>", r"signal.\1", repr(default)))

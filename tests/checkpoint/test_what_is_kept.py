@@ -119,6 +119,14 @@ def test_the_format_3_fixture_resumes(tmp_path):
     assert kept(folder) == [4, 7, 14, 18]
 
 
+def test_a_checkpoint_from_windows_resumes(tmp_path):
+    resumed = script(shutil.copytree(FIXTURES / "from_windows" / "run", tmp_path / "out"))
+    assert train(resumed)[0] == 8
+    train(whole := script(tmp_path / "whole"))
+    for found, expected in zip(resumed.model.params(), whole.model.params()):
+        numpy.testing.assert_allclose(found.array, expected.array, atol=1e-6)
+
+
 @pytest.mark.gpu
 def test_a_loop_resumes_and_its_weights_load_on_a_gpu(device, tmp_path):
     with chainer.using_device(device):

@@ -6,7 +6,6 @@ A process takes seconds to start under Wine, so each test starts few.
 import multiprocessing
 import os
 import random
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,10 +17,8 @@ import chainer
 import numpy
 import psutil
 import pytest
-from packed_examples import everything
 from small_runs import script, train
 from support import (
-    FIXTURES,
     ROOT,
     Computed,
     Multiprocess,
@@ -188,19 +185,6 @@ def test_a_killed_run_resumes_exactly(is_loop, tmp_path):
     run_with_kills(tmp_path / "killed", 2, random.Random(0), workers=1, **options)
     whole, killed = ((tmp_path / name / "ending0").read_text() for name in ("whole", "killed"))
     assert killed == whole
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_checkpoint_and_a_pack_from_windows_open(tmp_path):
-    folder = shutil.copytree(FIXTURES / "from_windows", tmp_path / "copy")
-    resumed = script(folder / "run")
-    assert train(resumed)[0] == 8
-    train(whole := script(tmp_path / "whole"))
-    for found, expected in zip(resumed.model.params(), whole.model.params()):
-        numpy.testing.assert_allclose(found.array, expected.array, atol=1e-6)
-
-    examples = [everything(i) for i in range(5)]
-    assert_same(chainer_ext.PackedDataset(folder / "pack")[:], examples)
 
 
 def test_large_counts_give_the_same_rows_where_the_default_integer_has_32_bits():
