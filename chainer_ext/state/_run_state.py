@@ -21,7 +21,6 @@ from typing import Any
 
 import chainer
 import numpy
-from chainer.serializers import npz
 
 from chainer_ext import messages, randomness
 from chainer_ext.iterators import ordering_kind, restart_epoch, unwrap
@@ -33,7 +32,7 @@ from chainer_ext.state._inventory import Inventory
 from chainer_ext.state._known_types import Moment, known
 from chainer_ext.state._matching import Identity, match
 from chainer_ext.state._parts import Part, StateCopy
-from chainer_ext.state._serializers import Entries, Restorer, on_host
+from chainer_ext.state._serializers import Entries, Restorer, Saver, on_host
 from chainer_ext.state._settings import Settings
 
 _SHOWN = 20
@@ -54,7 +53,7 @@ class RunState:
         self, inventory: Inventory, stop_trigger: StateCopy, summing: set[str]
     ) -> tuple[CheckpointData, dict[str, Any]]:
         """The checkpoint and the run's links. The optimizers in `summing` have gradients."""
-        serializer = npz.DictionarySerializer()
+        serializer = Saver()
         parts = self.parts(inventory)
         links = _links(inventory, parts)
         inventory.core.serialize(serializer)
@@ -178,7 +177,7 @@ def _load_core(inventory: Inventory, saved: Entries) -> list[str]:
     """Returns the keys that are new in the script."""
     _models.prepare_lazy_links(_models.all_links(inventory, {}), saved)
     rules = [(rule, rule.enabled) for _, _, rule in inventory.rules()]
-    fresh = npz.DictionarySerializer()
+    fresh = Saver()
     inventory.core.serialize(fresh)
     restorer = Restorer(saved, on_host(fresh.target))
     try:

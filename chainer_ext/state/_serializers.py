@@ -14,6 +14,21 @@ Entries = dict[str, Array]
 _ARRAYS = chainer.get_array_types()
 
 
+class Saver(npz.DictionarySerializer):  # type: ignore[misc]
+    """Stores Python's integers in 64 bits, also where NumPy's default has 32.
+
+    `Restorer` takes any other width for a NumPy scalar.
+    """
+
+    def __getitem__(self, key: str) -> Saver:
+        return Saver(self.target, f"{self.path}{key.strip('/')}/")
+
+    def __call__(self, key: str, value: Any) -> Any:
+        is_narrow = type(value) is int and numpy.asarray(value).itemsize < 8
+        super().__call__(key, numpy.int64(value) if is_narrow else value)
+        return value
+
+
 class Copier(npz.DictionarySerializer):  # type: ignore[misc]
     """Keeps a copy of each value on its own device, so that it does not wait for a GPU."""
 
@@ -38,7 +53,7 @@ class Copier(npz.DictionarySerializer):  # type: ignore[misc]
 
 
 def on_host(values: dict[str, object]) -> Entries:
-    serializer = npz.DictionarySerializer()
+    serializer = Saver()
     for key, value in values.items():
         serializer(key, value)
     return {key: numpy.asarray(value) for key, value in serializer.target.items()}

@@ -16,7 +16,7 @@ from test_chainers_classes import Truncated
 import chainer_ext
 
 pytestmark = pytest.mark.filterwarnings(
-    "error::RuntimeWarning", "ignore:example 0", "always:the run goes on from"
+    "error::RuntimeWarning", "ignore:example 0", "ignore:the run goes on from"
 )
 edited = functools.partial(script, allow_edits=True)
 

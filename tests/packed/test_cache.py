@@ -333,5 +333,5 @@ def test_a_comparison_needs_no_more_memory_than_packing(tmp_path):
 
 def test_a_pack_from_windows_opens_and_equals_its_source(tmp_path):
     folder = shutil.copytree(FIXTURES / "from_windows" / "pack", tmp_path / "pack")
-    packed = chainer_ext.pack(map(everything, range(5)), folder, exist_ok=True)
+    packed = pack(map(everything, range(5)), folder, exist_ok=True)
     assert_same(packed[:], [everything(i) for i in range(5)])
