@@ -91,7 +91,9 @@ def weights(name: str, values: object) -> Array:
     if array.ndim != 1 or array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must be a sequence of numbers, not {brief(values)}")
     array = array.astype(numpy.float64)
-    for index in numpy.flatnonzero(~(numpy.isfinite(array) & (array >= 0)))[:1]:
+    is_valid = numpy.isfinite(array) & (array >= 0)
+    if not is_valid.all():
+        index = is_valid.argmin()
         raise ValueError(
             f"{name} must be finite and at least 0, but entry {index} is {array[index]}"
         )

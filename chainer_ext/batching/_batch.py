@@ -12,6 +12,10 @@ from chainer_ext.objects import Layout, copy_example, nests
 from chainer_ext.protocols import Example
 
 _form = attrgetter("shape", "dtype")
+_NO_ROWS = (
+    "this batch has no rows, because the iterator was given a converter. Use batch.arrays, "
+    "or give the updater or evaluator converter=chainer_ext.concat_examples"
+)
 
 
 class Columns(NamedTuple):
@@ -144,7 +148,7 @@ class ConvertedBatch:
 
     def __getitem__(self, rows: slice) -> ConvertedBatch:
         if not isinstance(rows, slice):
-            self.__iter__()
+            raise TypeError(_NO_ROWS)
 
         def is_column(part: object) -> bool:
             """Whether this is a list with an entry for each example, as sequence models use."""
@@ -171,10 +175,7 @@ class ConvertedBatch:
         return ConvertedBatch(arrays, len(range(self._length)[rows]), self._axes)
 
     def __iter__(self) -> NoReturn:
-        raise TypeError(
-            "this batch has no rows, because the iterator was given a converter. Use batch.arrays, "
-            "or give the updater or evaluator converter=chainer_ext.concat_examples"
-        )
+        raise TypeError(_NO_ROWS)
 
     def __repr__(self) -> str:
         return f"ConvertedBatch({self.arrays!r}, {self._length})"

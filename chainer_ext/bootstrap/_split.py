@@ -90,8 +90,9 @@ def checked_rows(name: str, rows: ArrayLike, length: int) -> Indices:
         return numpy.flatnonzero(array)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise ValueError(f"{name} must be row numbers or a mask, not {messages.brief(rows)}")
-    for row in array[(array < -length) | (array >= length)][:1]:
-        raise ValueError(f"{name} has row {row}, but there are {length} rows")
+    outside = array[(array < -length) | (array >= length)]
+    if len(outside):
+        raise ValueError(f"{name} has row {outside[0]}, but there are {length} rows")
     found = numpy.unique(array.astype(numpy.intp) % length)
     if len(found) < len(array):
         raise ValueError(f"{name} has a row more than once")

@@ -56,8 +56,8 @@ class Units:
             chunk = slice(start, min(start + _CHUNK, self.count))
             units = numpy.arange(start, chunk.stop, dtype=numpy.uint64)
             if self.strata is not None:
-                units |= self.strata[chunk].astype(numpy.uint64) << numpy.uint64(63) - top
-            random = bits.random_raw(len(units)) >> width + top + _ONE
+                units |= self.strata[chunk].astype(numpy.uint64) << (numpy.uint64(63) - top)
+            random = bits.random_raw(len(units)) >> (width + top + _ONE)
             numpy.bitwise_or(random << width, units, out=keys[chunk])
         keys[held_out] |= numpy.uint64(1 << 63)
         keys.sort()
@@ -96,7 +96,8 @@ class Groups(Units):
                 self._refuse(mixed, "lies in several strata")
 
     def _refuse(self, groups: Indices, problem: str) -> None:
-        for name in self._names[groups[:1]].tolist():
+        if len(groups):
+            name = self._names.item(groups[0])
             raise ValueError(f"groups are drawn whole, but group {messages.brief(name)} {problem}")
 
     def rows(self, units: Indices) -> Indices:
@@ -119,9 +120,12 @@ class Groups(Units):
         What a stratum has too few or too many is carried over to the next, in a random order.
         """
         order, counts = self.permuted(bits, numpy.empty(0, numpy.intp)), self.tally()
-        strata, chosen, owed = numpy.split(order, counts.cumsum()[:-1]), [], 0.0
+        strata = numpy.split(order, counts.cumsum()[:-1])
+        chosen = []
+        owed = 0.0
         for number in numpy.argsort(bits.random_raw(len(strata))):
-            sizes = self.sizes(units := strata[number])
+            units = strata[number]
+            sizes = self.sizes(units)
             owed += size * sizes.sum() / self.length
             is_chosen = sizes.cumsum() - sizes / 2 <= owed
             chosen.append(units[is_chosen])

@@ -101,7 +101,8 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         with lock:
             with suppress(KeyError):
                 return self._prepared[key]
-            for old in list(self._prepared)[::-1][self._EPOCHS_KEPT - 1 :]:
+            newest_first = list(self._prepared)[::-1]
+            for old in newest_first[self._EPOCHS_KEPT - 1 :]:  # Room is made before it is needed.
                 self._prepared.pop(old, None)
             state = self._prepared[key] = self._prepare(key[2])
             return state

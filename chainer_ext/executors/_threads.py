@@ -42,8 +42,8 @@ class _Request:
         self.task, self._config, self._loader = task, config, loader
         self._source = loader.choose(task)
         self.sink = SharedSink(loader, task) if self._source.is_divisible else loader.new_sink(task)
-        #: How many threads it can keep busy.
         width = len(task.indices) if self._source.is_divisible else 1
+        #: How many threads it can keep busy.
         self.width = width
         # Waking a thread has a cost. So a task that will not be wanted for a while is left to
         # fewer threads, each of which reads about four of its examples.
@@ -141,7 +141,8 @@ class ThreadExecutor(PrefetchingExecutor):
         if self._owner == os.getpid():
             self._cancel()
             if all(request.wait(deadline) for request in self._queue):
-                return self._queue.clear()
+                self._queue.clear()
+                return
             self._dismiss()
         self._start_afresh()
 

@@ -420,10 +420,10 @@ class BaseIterator:
 
     @dataset.setter
     def dataset(self, dataset: Dataset) -> None:
-        for path in self._take(dataset).streams[:1]:
+        if streams := self._take(dataset).streams:
             messages.warn(
-                f"{path} is a generator or an iterator, so its values repeat after a resume: "
-                "read it once with chainer_ext.pack()"
+                f"{streams[0]} is a generator or an iterator, so its values repeat after a "
+                "resume: read it once with chainer_ext.pack()"
             )
 
     def _take(self, dataset: Dataset) -> Holdings:

@@ -85,7 +85,9 @@ class Planner(NamedTuple):
             plan, position = EpochPlan(dataset_size), 0
         elif self.last_batch != "wrap":
             position = plan.size
-        cursor = Cursor(0, last.epoch + 1, True, plan, last.next_key, *last[5:])
+        cursor = Cursor(
+            0, last.epoch + 1, True, plan, last.next_key, last.shuffling, last.is_pinned
+        )
         key = self.ordering, cursor.key, cursor.shuffling, dataset_size
         if is_forecast:
             plan = self.foreseen.get(key) or self.ordering.plan(cursor, position)
@@ -95,7 +97,8 @@ class Planner(NamedTuple):
         else:
             self.foreseen.clear()  # The forecast was wrong.
             plan = self.ordering.plan(cursor, position)
-        return self._advance(cursor._replace(plan=plan), True, step.spans, *step[3:])
+        cursor = cursor._replace(plan=plan)
+        return self._advance(cursor, True, step.spans, step.left, step.turn, step.missing)
 
     def _advance(
         self, cursor: Cursor, is_new: bool, spans: list[Span], left: int, turn: int, missing: int
@@ -105,9 +108,12 @@ class Planner(NamedTuple):
         while left and (self.repeat or not cursor.epoch):
             start, epoch, _, plan, key, shuffling, is_pinned = cursor
             # The whole batches of other ranks are jumped over, and not walked through.
-            count = 0 if missing else left - turn if left >= turn else left
-            if count and (jump := self._jump(plan, start, count, least))[0]:
-                left, stop = left - jump[0], jump[1]
+            others = left - turn if left >= turn else left
+            jumped = 0
+            if others and not missing:
+                jumped, stop = self._jump(plan, start, others, least)
+            if jumped:
+                left -= jumped
             else:
                 size = plan.size
                 if not start or self.batch_size > min(size - start, checks.MAX_BATCH):

@@ -51,5 +51,5 @@ class _SeededOnUse(dict[int, Any]):
 
     def get(self, device: int, default: object = None) -> Any:
         if device not in self:
-            self[device] = self._kind(self._number + device & 2**64 - 1)
+            self[device] = self._kind((self._number + device) % 2**64)
         return self[device]

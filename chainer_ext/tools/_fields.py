@@ -38,8 +38,10 @@ class Tally:
         self.rows.append(row)
         self._codes.append(self._forms.setdefault(value.form, len(self._forms)))
         low, high, total, count = value.numbers
-        self._low, self._high = min(self._low, low), max(self._high, high)
-        self._sum, self._count = self._sum + total, self._count + count
+        self._low = min(self._low, low)
+        self._high = max(self._high, high)
+        self._sum += total
+        self._count += count
         if count:
             self.means.append(total / count)
         if value.flaw:

@@ -88,7 +88,9 @@ def _kind_of_chart(field: Tally) -> str:
         return "counts"
     if not field.has_one_shape:
         return "lengths"
-    return "" if not field.means else "values" if () in field.shapes else "mean of an example"
+    if not field.means:
+        return ""
+    return "values" if () in field.shapes else "mean of an example"
 
 
 def _draw(axes: Any, field: Tally) -> None:

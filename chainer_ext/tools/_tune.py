@@ -115,8 +115,10 @@ def tune(
         A table to print. Its ``best`` is a ``functools.partial`` of the class and its workers.
     """
     end = time.perf_counter() + checks.above("seconds", seconds)
-    for name in {"n_processes", "n_threads"} & set(options):
-        raise TypeError(f"tune() takes the iterators' arguments but for their workers, not {name}")
+    if names := {"n_processes", "n_threads"} & set(options):
+        raise TypeError(
+            f"tune() takes the iterators' arguments but for their workers, not {min(names)}"
+        )
     checks.refuse_unknown("tune", options, Options.__annotations__)
     cpus = system.usable_cpus()
     processes = sorted({1, max(cpus // 4, 1), max(cpus // 2, 1), cpus, min(max(2 * cpus, 8), 32)})

@@ -84,7 +84,10 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
         for observation, size in self._observations():
             for key, reported in observation.items():
                 if numbers := scalar(reported):
-                    value, weight = (*numbers, 1 if key in self._unweighted else size)[:2]
+                    value = numbers[0]
+                    weight = 1 if key in self._unweighted else size
+                    if len(numbers) > 1:
+                        weight = numbers[1]
                     sums[key] += (value * weight if weight else 0, weight)
         shares = from_all_ranks(communicator, dict(sums))
         keys = dict.fromkeys(key for share in shares for key in share)

@@ -108,9 +108,8 @@ class _JobPickler(_FunctionPickler):
 
     def _mapping_under(self, view: Any) -> Any:
         array = view.base
-        while (
-            isinstance(array, numpy.ndarray) or type(array).__name__ == "DummyArray"
-        ):  # as_strided.
+        # `as_strided` puts a DummyArray between a view and its base.
+        while isinstance(array, numpy.ndarray) or type(array).__name__ == "DummyArray":
             if _is_our_mapping(array) or self._mapped_file(array):
                 return array
             array = array.base
