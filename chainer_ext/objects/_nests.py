@@ -27,7 +27,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, example: Example) -> Layout:
         kind = type(example)
-        return cls(dict, tuple(example)) if kind is dict else cls(kind if kind is tuple else None)
+        if kind is dict:
+            return cls(dict, tuple(example))
+        return cls(tuple if kind is tuple else None)
 
     def split(self, example: Example) -> Sequence[Example]:
         if self.kind is None:

@@ -143,7 +143,7 @@ def parts_of(value: Any) -> Iterator[_Part]:
             yield f".{name}", attribute
         yield "", kind
     if issubclass(kind, _SEQUENCES):
-        base: Any = list if issubclass(kind, list) else tuple if issubclass(kind, tuple) else deque
+        base: Any = next(each for each in _SEQUENCES if issubclass(kind, each))
         with suppress(RuntimeError):  # Another thread has changed it.
             for number, item in enumerate(base.__iter__(value)):
                 yield f"[{number}]", item

@@ -85,9 +85,8 @@ class Planner(NamedTuple):
             plan, position = EpochPlan(dataset_size), 0
         elif self.last_batch != "wrap":
             position = plan.size
-        cursor = Cursor(
-            0, last.epoch + 1, True, plan, last.next_key, last.shuffling, last.is_pinned
-        )
+        epoch = last.epoch + 1
+        cursor = Cursor(0, epoch, True, plan, last.next_key, last.shuffling, last.is_pinned)
         key = self.ordering, cursor.key, cursor.shuffling, dataset_size
         if is_forecast:
             plan = self.foreseen.get(key) or self.ordering.plan(cursor, position)

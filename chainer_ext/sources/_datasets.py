@@ -136,7 +136,10 @@ def _rewrapped(name: str, dataset: Any, splits_frames: bool) -> Any:
     if wrapper is None or held is None:
         return dataset
     is_single = _WRAPPERS[wrapper] == "_dataset"
-    parts = {0: held} if is_single else dict(held if isinstance(held, dict) else enumerate(held))
+    if is_single:
+        parts = {0: held}
+    else:
+        parts = dict(held if isinstance(held, dict) else enumerate(held))
     if type(dataset) is not wrapper:  # A subclass may use its parts in a way of its own.
         _refuse_labels(name, dataset, parts.values())
         return dataset
@@ -149,7 +152,10 @@ def _rewrapped(name: str, dataset: Any, splits_frames: bool) -> Any:
     if all(rows[key] is parts[key] for key in parts):
         return dataset
     twin = copy.copy(dataset)
-    replaced = rows[0] if is_single else rows if isinstance(held, dict) else tuple(rows.values())
+    if is_single:
+        replaced = rows[0]
+    else:
+        replaced = rows if isinstance(held, dict) else tuple(rows.values())
     setattr(twin, _WRAPPERS[wrapper], replaced)
     return twin
 
