@@ -138,8 +138,10 @@ def _rewrapped(name: str, dataset: Any, splits_frames: bool) -> Any:
     is_single = _WRAPPERS[wrapper] == "_dataset"
     if is_single:
         parts = {0: held}
+    elif isinstance(held, dict):
+        parts = dict(held)
     else:
-        parts = dict(held if isinstance(held, dict) else enumerate(held))
+        parts = dict(enumerate(held))
     if type(dataset) is not wrapper:  # A subclass may use its parts in a way of its own.
         _refuse_labels(name, dataset, parts.values())
         return dataset
@@ -154,8 +156,10 @@ def _rewrapped(name: str, dataset: Any, splits_frames: bool) -> Any:
     twin = copy.copy(dataset)
     if is_single:
         replaced = rows[0]
+    elif isinstance(held, dict):
+        replaced = rows
     else:
-        replaced = rows if isinstance(held, dict) else tuple(rows.values())
+        replaced = tuple(rows.values())
     setattr(twin, _WRAPPERS[wrapper], replaced)
     return twin
 
