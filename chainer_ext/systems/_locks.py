@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 from chainer_ext.protocols import T
@@ -29,11 +30,11 @@ def call_locked(lock: Any, function: Callable[..., T], *arguments: object) -> T:
             acquired += map(lock.acquire, [True])  # Takes the lock and notes that, in one step.
             return function(*arguments)
         finally:
-            if acquired:
-                next(release, None)
-    except BaseException:
-        if acquired:  # The handler may have raised within the `finally` block.
-            next(release, None)
+            # This is `if acquired: next(release)`. Python 3.14 leaves an instruction of an `if`
+            # outside the enclosing `try`.
+            list(islice(release, len(acquired)))
+    except BaseException:  # The handler may have raised within the `finally` block.
+        list(islice(release, len(acquired)))
         raise
 
 
