@@ -35,10 +35,23 @@ def copy_example(example: Example) -> Example:
         return example
     # The usual examples need no copier, which would take a quarter off the threads' augment row.
     if kind is numpy.ndarray and example.flags.writeable and not example.dtype.hasobject:
-        return example.copy("K")
+        return _copy_array(example)
     if kind is tuple and _FLAT.issuperset(map(type, example)):
         return tuple(map(copy_example, example))
     return _Copier(copies_everything=False).copy(example)
+
+
+def _copy_array(values: Array) -> Array:
+    """NumPy gives up the GIL to copy over 500 items, and a loading thread must then queue for it.
+
+    For a small array that takes far longer than the copy, and costs the benchmark's remote row
+    over a tenth. A bytearray is filled with the GIL held.
+    """
+    is_small = values.size > 500 and values.nbytes <= 1 << 16
+    is_plain = type(values) is numpy.ndarray and values.dtype.kind in "biufc"
+    if is_small and is_plain and values.flags.c_contiguous:
+        return numpy.ndarray(values.shape, values.dtype, bytearray(values.data))
+    return values.copy("K")
 
 
 def detach(example: Example) -> Example:
@@ -90,7 +103,7 @@ class _Copier:
     def _array(self, values: Array) -> Array:
         if not self._copies_everything and is_shareable(values):
             return values
-        result = values.copy("K")
+        result = _copy_array(values)
         if result.dtype == object:
             for place, item in enumerate(values.flat):
                 result[numpy.unravel_index(place, values.shape)] = self.copy(item)

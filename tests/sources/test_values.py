@@ -359,3 +359,21 @@ def test_an_odd_example_among_labelled_arrays_comes_from_a_worker_as_it_was(odd)
     rows.insert(3, odd)
     with Multiprocess(Computed(6, rows.__getitem__), 6, shuffle=False, n_processes=1) as iterator:
         assert repr(list(iterator.next())) == repr(rows)
+
+
+@pytest.mark.parametrize("dtype", ["?", ">i4", "f2", "c8", "M8[s]", "U3"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_threads_copy_a_refilled_array_of_any_dtype_and_order(dtype, order):
+    values = (numpy.arange(2 * 28 * 28).reshape(2, 28, 28) % 3).astype(dtype)
+    buffer = numpy.empty((28, 28), dtype, order)
+
+    def refill(index):
+        buffer[...] = values[index]
+        return buffer
+
+    dataset = chainer.datasets.TransformDataset(range(2), refill)
+    with chainer_ext.MultithreadIterator(dataset, 2, False, False, n_threads=1) as iterator:
+        rows = iterator.next()
+    for row, expected in zip(rows, values):
+        assert row.dtype == expected.dtype and numpy.array_equal(row, expected)
+        assert row.flags.writeable and row.strides == buffer.strides
