@@ -11,10 +11,11 @@ from chainer_ext import checks, randomness, scopes
 from chainer_ext.bootstrap._schemes import SCHEMES, Scheme, Sizes, WeightedReplacement
 from chainer_ext.bootstrap._split import Split, Table, checked_rows
 from chainer_ext.bootstrap._units import Groups, Units
-from chainer_ext.epochs import BatchedDataset, EpochDataset
+from chainer_ext.epochs import BatchedDataset, EpochDataset, Prepared
 from chainer_ext.ordering import Labels
 from chainer_ext.protocols import Example, Indices
 from chainer_ext.scopes import Scope, call_user_code
+from chainer_ext.sources import FRESH
 
 
 class BootstrapDataset(EpochDataset):
@@ -157,9 +158,10 @@ class BootstrapDataset(EpochDataset):
     def prepare_epoch(self, epoch: int) -> Any:
         return self._scheme.prepare(randomness.bits("rows", self.seed, self._rank, epoch))
 
-    def _prepare(self, epoch: int) -> Any:
+    def _prepare(self, epoch: int) -> Prepared:
         if type(self).prepare_epoch is BootstrapDataset.prepare_epoch:
-            return self.prepare_epoch(epoch)  # It needs no global generator, so any thread may.
+            # It needs no global generator, so any thread may run it.
+            return Prepared(self.prepare_epoch(epoch), randomness.HeldGenerators())
         return super()._prepare(epoch)
 
     def indices(self, index: int) -> Indices:
@@ -222,3 +224,6 @@ class Validation(BatchedDataset):
     def indices(self, index: int) -> Indices:
         """The row numbers of an item."""
         return self._split.held_out.rows[self.rows(index)].copy()
+
+
+FRESH.update((BootstrapDataset, Validation))

@@ -6,7 +6,7 @@ import functools
 import threading
 import weakref
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import chainer
 import numpy
@@ -25,6 +25,13 @@ _preparing_lock = new_lock()
 BOOKKEEPING = ("_own_epoch", "_prepared", "_revision", "_has_just_ended_epoch")
 
 
+class Prepared(NamedTuple):
+    """What ``prepare_epoch`` has returned, and the generators that only that holds."""
+
+    state: Any
+    generators: HeldGenerators
+
+
 class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     """A dataset that knows which epoch each example is loaded for.
 
@@ -39,7 +46,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     #: Set by a sharded iterator, under which all ranks draw as rank 0 does.
     _is_sharded = False
-    _prepared: dict[tuple[int, int, int], Any]
+    _prepared: dict[tuple[int, int, int], Prepared]
     #: Grows with each change that a worker's copy of this dataset would miss.
     _revision: int
     #: Whether the batch that was last served has ended an epoch.
@@ -92,6 +99,12 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     @property
     def epoch_state(self) -> Any:
         """What `prepare_epoch` returned for the epoch of the example being loaded."""
+        prepared = self._current()
+        if prepared.generators:
+            scopes.seed_once(prepared.generators)
+        return prepared.state
+
+    def _current(self) -> Prepared:
         key = self._rank, self.seed, self.elapsed_epochs
         with suppress(KeyError):
             return self._prepared[key]
@@ -104,14 +117,17 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             newest_first = list(self._prepared)[::-1]
             for old in newest_first[self._EPOCHS_KEPT - 1 :]:  # Room is made before it is needed.
                 self._prepared.pop(old, None)
-            state = self._prepared[key] = self._prepare(key[2])
-            return state
+            prepared = self._prepared[key] = self._prepare(key[2])
+            return prepared
 
-    def _prepare(self, epoch: int) -> Any:
+    def _prepare(self, epoch: int) -> Prepared:
         scope = _scope("prepare", (self.seed, epoch))
-        found = objects.find(self, randomness.is_generator, objects.is_part_of_dataset)
-        scope.held = HeldGenerators(found)
-        return call_user_code(scope, self.prepare_epoch, epoch)
+        own = _generators(self)
+        scope.held = HeldGenerators(own)
+        state = call_user_code(scope, self.prepare_epoch, epoch)
+        known = {id(found.value) for found in own}
+        new = [found for found in _generators(state) if id(found.value) not in known]
+        return Prepared(state, HeldGenerators(new))
 
     def on_epoch_end(self) -> None:
         """Counts an epoch. Our iterators call it in the trainer's process.
@@ -164,6 +180,13 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             call_user_code(_scope("epoch end", (self.seed, epoch)), self.on_epoch_end)
             self._own_epoch = epoch + 1  # Also if an override does not call super().
             self._revision += self._changes_each_epoch
+
+
+def _generators(root: object) -> list[objects.Found]:
+    def may_hold(value: object) -> bool:
+        return type(value) is not Prepared and objects.is_part_of_dataset(value)
+
+    return objects.find(root, randomness.is_generator, may_hold)
 
 
 def _scope(purpose: str, key: tuple[int, int]) -> Scope:

@@ -11,4 +11,5 @@ from chainer_ext.scopes._gate import (
     in_epoch,
     in_loader_thread,
     in_worker,
+    seed_once,
 )

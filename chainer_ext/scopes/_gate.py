@@ -25,7 +25,7 @@ class Scope:
         offset: While examples are read one by one, the place of the current one in its span.
     """
 
-    __slots__ = ("epoch", "generator", "held", "key", "offset", "purpose", "rank")
+    __slots__ = ("epoch", "generator", "held", "key", "offset", "purpose", "rank", "seeded")
 
     def __init__(
         self,
@@ -41,6 +41,8 @@ class Scope:
         self.offset: int | None = None
         #: What `current_rng` has last given, and for which offset.
         self.generator: tuple[int | None, numpy.random.Generator] | None = None
+        #: The generators that `seed_once` has seeded.
+        self.seeded: list[HeldGenerators] = []
 
 
 # An attribute of the dataset would not pass through wrappers, nor let workers run ahead.
@@ -99,6 +101,15 @@ class _Caller(NamedTuple):
             HeldGenerators.restore(self.held_generators)
         if self.global_generators:
             self.global_generators.restore()
+
+
+def seed_once(generators: HeldGenerators) -> None:
+    """Seeds generators that user code is handed during its call, unless it has had them already."""
+    scope = _scope.get()
+    if scope is None or generators in scope.seeded or in_loader_thread.get():
+        return
+    scope.seeded.append(generators)
+    generators.seed(f"later {scope.purpose}", scope.key)
 
 
 def in_epoch(epoch: int, function: Callable[..., T], *arguments: object) -> T:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from chainer_ext import objects, randomness
-from chainer_ext.epochs import BOOKKEEPING, EpochDataset
+from chainer_ext.epochs import BOOKKEEPING, EpochDataset, Prepared
 from chainer_ext.objects import Found, Imprint
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
@@ -42,19 +42,23 @@ class Holdings:
     def look_again(self) -> bool:
         """Returns whether there are new random generators."""
         found: list[Found] = []
-        self._visited: list[object] = []
+        visited: list[object] = []
         for name, root in self._roots.items():
             walk = objects.Walk(root, _is_wanted, _may_hold)
             known = {id(each.value) for each in found}
-            found += [
-                x._replace(path=name + x.path) for x in walk.found if id(x.value) not in known
-            ]
-            self._visited += walk.visited
+            for each in [*walk.found, *_in_epoch_states(walk.visited)]:
+                if id(each.value) not in known:
+                    known.add(id(each.value))
+                    found.append(each._replace(path=name + each.path))
+            visited += walk.visited
 
         def of_kind(kind: type | tuple[type, ...]) -> list[Any]:
             return [each.value for each in found if issubclass(type(each.value), kind)]
 
         self.epoch_datasets: list[EpochDataset] = of_kind(EpochDataset)
+        # An epoch's state comes and goes. It is not watched, which would also keep it in memory.
+        stores = {id(dataset._prepared) for dataset in self.epoch_datasets}
+        self._visited = [x for x in visited if type(x) is not Prepared and id(x) not in stores]
         self.sockets: list[socket.socket] = of_kind(socket.socket)
         self.files: list[io.IOBase] = of_kind(_FILES)
         self.streams = [x.path for x in found if _is_stream(x.value) and not x.is_in_library]
@@ -88,6 +92,15 @@ class Holdings:
         return not self.streams and self._imprint.is_outdated()
 
 
+def _in_epoch_states(visited: list[object]) -> Iterator[Found]:
+    """What they hold, but for random generators, which `EpochDataset.epoch_state` seeds itself."""
+    for value in visited:
+        if type(value) is Prepared:
+            for each in objects.find(value.state, _is_wanted, _may_hold):
+                if not randomness.is_generator(each.value):
+                    yield each._replace(path="'s epoch_state" + each.path)
+
+
 def _is_wrapper(value: object) -> bool:
     return type(value) in _PLAIN or objects.package_of(value) == "chainer"
 
@@ -104,6 +117,8 @@ def _is_wanted(value: object) -> bool:
 def _may_hold(value: object) -> bool:
     if type(value) in _PLAIN:
         return True
+    if type(value) is Prepared:
+        return False
     is_find = randomness.is_generator(value) or _is_polars(value)
     return not is_find and objects.is_part_of_dataset(value)
 

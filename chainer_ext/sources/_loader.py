@@ -16,7 +16,7 @@ from chainer_ext.protocols import Converter, Dataset, Example, Indices
 from chainer_ext.scopes import call_user_code
 from chainer_ext.sources._columns import plain_arrays, select
 from chainer_ext.sources._holdings import Holdings
-from chainer_ext.sources._sink import BadExample, Failure, Result, Sink
+from chainer_ext.sources._sink import BadExample, Failure, FreshSink, Result, Sink
 from chainer_ext.sources._sources import (
     DirectSource,
     Source,
@@ -25,6 +25,10 @@ from chainer_ext.sources._sources import (
     source_for,
     with_note,
 )
+
+#: The types of dataset of ours that gather each item into new memory. A copy of that would cost
+#: benchmarks/bootstrap.py a third of its speed.
+FRESH: set[type] = set()
 
 
 class LoadOptions(NamedTuple):
@@ -69,6 +73,9 @@ class Loader:
 
     def new_sink(self, task: Task) -> Sink:
         """One for a batch that stays in this process."""
+        is_fresh = type(self.dataset) in FRESH and "get_example" not in vars(self.dataset)
+        if is_fresh and not self.options.copy:
+            return FreshSink(task)
         is_stacked_anyway = task.convert and self.stacks
         return Sink(task, self.options.copy, not (is_stacked_anyway or self.options.copy))
 

@@ -102,3 +102,13 @@ class Sink:
 
     def contents(self) -> Columns | list[Example]:
         return self.rows if self._stacker is None else self._stacker.result()
+
+
+class FreshSink(Sink):
+    """Takes examples that are new memory already."""
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task, None, shares_read_only=True)
+
+    def add_examples(self, examples: Iterator[Example], scope: Scope) -> None:
+        self.rows = [*self.rows, *examples]

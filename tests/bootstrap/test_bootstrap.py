@@ -1,6 +1,7 @@
 import math
 import pickle
 import tracemalloc
+import weakref
 
 import numpy
 import pytest
@@ -307,3 +308,14 @@ def test_out_of_bag_just_after_a_pass_asks_which_epoch_is_meant():
     with pytest.raises(ValueError, match="epoch=0"):
         view.out_of_bag(3)
     assert not len(numpy.intersect1d(batches[3][0], view.out_of_bag(3, epoch=0)))
+
+
+def test_an_iterator_keeps_no_earlier_epochs_permutation():
+    dataset = view()
+    iterator = Serial(dataset, 1)
+    for _ in range(3):
+        iterator.next()
+        permutation = weakref.ref(dataset.epoch_state)
+        for _ in range(len(dataset)):
+            iterator.next()
+        assert permutation() is None

@@ -179,3 +179,28 @@ def test_forked_workers_leave_the_trainers_cupy_generator_alone(tmp_path):
         take(iterator, 2)
     watcher.detach()
     assert not (tmp_path / "destroyed").exists()
+
+
+class DrawsFromItsState(chainer_ext.EpochDataset):
+    def __len__(self):
+        return 16
+
+    def prepare_epoch(self, epoch):
+        return {"noise": numpy.random.default_rng(epoch)}
+
+    def get_example(self, i):
+        return self.epoch_state["noise"].random()
+
+
+def test_a_generator_in_an_epochs_state_is_seeded_for_each_batch():
+    def make(kind, **options):
+        return kind(DrawsFromItsState(seed=0), 4, seed=0, **options)
+
+    expected = flat(make(Serial), 12)
+    assert len(set(expected)) == 48
+    with make(Multiprocess, n_processes=2) as workers:
+        assert flat(workers, 6) == expected[:24]
+        snapshot = save(workers)
+    resumed = make(Serial)
+    load(snapshot, resumed)
+    assert flat(resumed, 6) == expected[24:]
