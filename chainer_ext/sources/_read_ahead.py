@@ -11,21 +11,27 @@ toggle or a resume that is not so, and a new block is read. Hence no row is hand
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import chainer
 
 from chainer_ext.batching import Batch, Column, Columns, ConvertedBatch, Ragged, join_columns
 from chainer_ext.objects import Layout
 from chainer_ext.ordering import EpochPlan, Span, Task
+from chainer_ext.protocols import Example
 from chainer_ext.sources._columns import select
 from chainer_ext.sources._loader import Loader
 from chainer_ext.sources._sink import Result
 
 #: The types of dataset whose values never change.
 FROZEN: set[type] = set()
-_BLOCK_BYTES = 1 << 18  # A block stays in the processor's cache.
-_FEWEST_BATCHES = 4  # A block that holds fewer is not worth making.
+_BLOCK_BYTES = 1 << 20  # Half of this is a tenth slower, and twice as much is hardly quicker.
+_MOST_ROWS = 1 << 14  # Padding may make a row of a few bytes as long as a kilobyte.
+_FEWEST_BATCHES = 16  # Larger batches would lose more by the second copy than they gain.
+
+#: Cuts some rows from one column of a block.
+_Cutter = Callable[[slice], Any]
 
 
 class _Block(NamedTuple):
@@ -33,8 +39,7 @@ class _Block(NamedTuple):
     start: int
     stop: int
     layout: Layout
-    #: For each column, a function that cuts some rows from it.
-    cutters: list[Callable[[slice], Column]]
+    cutters: list[_Cutter]
 
 
 class ReadAhead:
@@ -66,19 +71,22 @@ class ReadAhead:
             return None
         span = task.spans[0]
         try:
-            columns = self._columns(span)
-            if columns is None:
+            block = self._block_for(span)
+            if block is None:
                 return None
+            start = span.position - block.start
+            rows = slice(start, start + len(span.indices))
+            parts = [cut(rows) for cut in block.cutters]
             if loader.stacks:
-                arrays = join_columns(columns, loader.padding)
+                arrays = join_columns(Columns(block.layout, parts), loader.padding)
                 return Result(ConvertedBatch(arrays, len(span.indices)))
         except Exception:  # The usual way meets the error again, unless a later row is to blame.
             self._block = None
             return None
-        rows = Batch.of(columns.layout, list(map(list, columns.columns)), columns.columns)
-        return loader.finish(task, rows, [])
+        fields, columns = zip(*parts)
+        return loader.finish(task, Batch.of(block.layout, list(fields), columns), [])
 
-    def _columns(self, span: Span) -> Columns | None:
+    def _block_for(self, span: Span) -> _Block | None:
         if (
             "get_example" in self._attributes
             or self._attributes.get("_datasets") is not self._parts
@@ -97,10 +105,7 @@ class ReadAhead:
             block = self._block = self._read(
                 span.plan, start, start + (self._capacity or stop - start)
             )
-            if block is None:
-                return None
-        rows = slice(start - block.start, stop - block.start)
-        return Columns(block.layout, [cut(rows) for cut in block.cutters])
+        return block
 
     def _read(self, plan: EpochPlan, start: int, stop: int) -> _Block | None:
         rows = plan.indices(start, min(stop, plan.size))
@@ -109,23 +114,49 @@ class ReadAhead:
             self._capacity = 0
             return None
         layout, columns = selection.stack()
-        self._capacity = _BLOCK_BYTES * len(rows) // sum(map(_bytes, columns))
-        return _Block(plan, start, start + len(rows), layout, list(map(self._cutter, columns)))
+        self._capacity = min(_BLOCK_BYTES * len(rows) // sum(map(_bytes, columns)), _MOST_ROWS)
+        if self._loader.stacks:
+            cutters = [_column_cutter(column, self._loader.padding) for column in columns]
+        else:
+            cutters = list(map(_row_cutter, columns))
+        return _Block(plan, start, start + len(rows), layout, cutters)
 
-    def _cutter(self, column: Column) -> Callable[[slice], Column]:
-        if not isinstance(column, Ragged):
-            return lambda rows: column[rows].copy()
-        padding = self._loader.padding if self._loader.stacks else None
-        if padding is None:  # The user gets the rows, and may write into them.
-            return column.compact().cut
-        if isinstance(padding, (tuple, dict)) or not column.has_short_rows:
-            return column.cut
-        padded = column.padded(padding)
-        lengths = column.lengths.tolist()
-        return lambda rows: padded[rows, : max(lengths[rows])].copy()
+
+def _column_cutter(column: Column, padding: object) -> _Cutter:
+    """For our converter. The cutter gives a column, which is padded already if that is quicker."""
+    if not isinstance(column, Ragged):
+        return lambda rows: column[rows].copy()
+    if padding is None or isinstance(padding, (tuple, dict)) or not column.has_short_rows:
+        return column.cut
+    padded = column.padded(padding)
+    lengths = column.lengths.tolist()
+    return lambda rows: padded[rows, : max(lengths[rows])].copy()
+
+
+def _row_cutter(column: Column) -> _Cutter:
+    """For a batch of rows. The cutter gives a field and a column, as `Batch.of` takes them."""
+    if not isinstance(column, Ragged):
+
+        def cut_copy(rows: slice) -> tuple[list[Example], Column]:
+            part = column[rows].copy()
+            return list(part), part
+
+        return cut_copy
+
+    own = column.compact()  # The user may write into the rows.
+    values = own.values
+    starts = own.starts.tolist()
+    stops = [*starts[1:], len(values)]
+
+    def cut_views(rows: slice) -> tuple[list[Example], Callable[[], Column]]:
+        views = [values[start:stop] for start, stop in zip(starts[rows], stops[rows])]
+        return views, partial(own.cut, rows)
+
+    return cut_views
 
 
 def _bytes(column: Column) -> int:
+    """About how much a column takes in a block, with the numbers that say where its rows lie."""
     if isinstance(column, Ragged):
         return int(column.lengths.sum()) * column.values.strides[0] + 16 * len(column)
     if isinstance(column, list):  # Objects other than numbers gain nothing, so they fill a block.

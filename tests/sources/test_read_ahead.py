@@ -1,6 +1,7 @@
 """Reading packs ahead changes nothing but the speed."""
 
 import functools
+import tracemalloc
 from unittest import mock
 
 import chainer
@@ -42,7 +43,7 @@ def test_the_batches_are_those_of_a_list(dataset, padding, last_batch, shard, bl
     options = {"seed": 0, "converter": converter, "last_batch": last_batch, "shard": shard}
     pair = [Serial(each, 3, **options) for each in (dataset, ROWS)]
     snapshot = save(pair[0])
-    with mock.patch.object(_read_ahead, "_BLOCK_BYTES", block_bytes):
+    with mock.patch.multiple(_read_ahead, _BLOCK_BYTES=block_bytes, _FEWEST_BATCHES=4):
         for action in actions:
             if action == "next":
                 found, expected = (iterator.next() for iterator in pair)
@@ -71,3 +72,16 @@ def test_an_epoch_of_short_rows_takes_two_selections():
     with mock.patch.object(_read_ahead, "select", wraps=_read_ahead.select) as select:
         assert len(list(Serial(JOINED, 3, repeat=False))) == 20
     assert select.call_count == 2
+
+
+def test_a_few_long_rows_do_not_blow_up_a_block_of_short_ones():
+    rows = pack((numpy.ones(1 if i % 1000 else 256, "i4") for i in range(50_000)), seed=0)
+    iterator = Serial(rows, 8, converter=functools.partial(concat_examples, padding=0))
+    tracemalloc.start()
+    try:
+        iterator.next()
+        iterator.next()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 30e6  # All the rows, padded, would take 50 MB.
