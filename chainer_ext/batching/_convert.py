@@ -14,7 +14,7 @@ import numpy
 from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch
 from chainer_ext.batching._devices import get_device, is_plain, send
 from chainer_ext.batching._ragged import Column, Ragged
-from chainer_ext.objects import Layout, copy_example, nests
+from chainer_ext.objects import Layout, copy_example, nests, stack_copies
 from chainer_ext.protocols import Example, Indices
 
 
@@ -83,8 +83,10 @@ def _stack(values: Sequence[Example]) -> Column:
         return list(values)
     if is_array and len(set(map(attrgetter("dtype"), values))) > 1:
         return list(values)
-    if not is_array or len(set(map(attrgetter("shape"), values))) == 1:
+    if not is_array:
         return numpy.array(values, first.dtype)
+    if len(set(map(attrgetter("shape"), values))) == 1:
+        return stack_copies(values)
     try:
         return Ragged(numpy.concatenate(values), None, numpy.array(list(map(len, values))))
     except ValueError:  # They differ in more than their length.

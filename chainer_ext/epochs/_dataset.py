@@ -182,11 +182,13 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             self._revision += self._changes_each_epoch
 
 
-def _generators(root: object) -> list[objects.Found]:
-    def may_hold(value: object) -> bool:
-        return type(value) is not Prepared and objects.is_part_of_dataset(value)
+def is_lasting_part(value: object) -> bool:
+    """Whether to look into what a dataset refers to. An epoch's state comes and goes."""
+    return type(value) is not Prepared and objects.is_part_of_dataset(value)
 
-    return objects.find(root, randomness.is_generator, may_hold)
+
+def _generators(root: object) -> list[objects.Found]:
+    return objects.find(root, randomness.is_generator, is_lasting_part)
 
 
 def _scope(purpose: str, key: tuple[int, int]) -> Scope:

@@ -19,7 +19,8 @@ class SharedSink(Sink):
     """Each thread claims the next example that nobody has claimed."""
 
     def __init__(self, loader: Loader, task: Task) -> None:
-        super().__init__(task, loader.options.copy, shares_read_only=True)
+        copy = (lambda example: example) if loader.needs_no_copy else loader.options.copy
+        super().__init__(task, copy, shares_read_only=True)
         # A deque gives each item to one thread, also where Python has no GIL.
         self._unclaimed = {id(span): deque(enumerate(span.indices.flat)) for span in task.spans}
         self._examples: dict[_Place, Example] = {}

@@ -46,9 +46,9 @@ class _Request:
         #: How many threads it can keep busy.
         self.width = width
         # Waking a thread has a cost. So a task that will not be wanted for a while is left to
-        # fewer threads, each of which reads about four of its examples.
+        # fewer threads, each of which reads about eight of its examples.
         is_far = place * width >= _EXAMPLES_AHEAD // 2 * n_threads
-        self.calls = min(-(-width // 4) if is_far else width, n_threads)
+        self.calls = min(-(-width // 8) if is_far else width, n_threads)
         self._calls_left = deque(range(self.calls))
         self.dropped = self._is_done = False
         self.done = threading.Lock()

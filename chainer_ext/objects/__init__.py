@@ -1,7 +1,7 @@
 """Looks into users' objects: the structure of examples, copies, and what an object refers to."""
 
 from chainer_ext.objects import _nests as nests
-from chainer_ext.objects._copies import IMMUTABLE, copy_example, detach, is_shareable
+from chainer_ext.objects._copies import IMMUTABLE, copy_example, detach, is_shareable, stack_copies
 from chainer_ext.objects._imprint import Imprint
 from chainer_ext.objects._nests import Layout
 from chainer_ext.objects._walk import (

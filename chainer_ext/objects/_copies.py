@@ -7,7 +7,7 @@ import array
 import copy
 import sys
 from collections import UserDict, UserList, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -23,6 +23,10 @@ IMMUTABLE = frozenset(_NUMPYS_NUMBERS | {bool, int, float, complex, str, bytes, 
 _FLAT = IMMUTABLE | {numpy.ndarray}
 #: Classes that keep their contents in attributes.
 _RECORDS = (SimpleNamespace, argparse.Namespace, UserDict, UserList)
+#: NumPy gives up the GIL to copy over 500 items, and a loading thread must then queue for it. Up to
+#: so many bytes that takes far longer than the copy, so we fill a bytearray, with the GIL held.
+#: The benchmark's remote row gains a tenth by that in `_copy_array`, and another in `stack_copies`.
+_SMALL = 1 << 16
 
 
 def copy_example(example: Example) -> Example:
@@ -42,16 +46,21 @@ def copy_example(example: Example) -> Example:
 
 
 def _copy_array(values: Array) -> Array:
-    """NumPy gives up the GIL to copy over 500 items, and a loading thread must then queue for it.
-
-    For a small array that takes far longer than the copy, and costs the benchmark's remote row
-    over a tenth. A bytearray is filled with the GIL held.
-    """
-    is_small = values.size > 500 and values.nbytes <= 1 << 16
+    is_small = values.size > 500 and values.nbytes <= _SMALL
     is_plain = type(values) is numpy.ndarray and values.dtype.kind in "biufc"
     if is_small and is_plain and values.flags.c_contiguous:
         return numpy.ndarray(values.shape, values.dtype, bytearray(values.data))
     return values.copy("K")
+
+
+def stack_copies(arrays: Sequence[Array]) -> Array:
+    """Stacks plain arrays of numbers that have one shape and one dtype."""
+    first = arrays[0]
+    if first.nbytes <= _SMALL:
+        with suppress(TypeError):  # One of them is not contiguous.
+            memory = bytearray().join(arrays)  # type: ignore[arg-type]
+            return numpy.ndarray((len(arrays), *first.shape), first.dtype, memory)
+    return numpy.array(arrays, first.dtype)
 
 
 def detach(example: Example) -> Example:

@@ -113,7 +113,10 @@ def seed_once(generators: HeldGenerators) -> None:
 
 
 def in_epoch(epoch: int, function: Callable[..., T], *arguments: object) -> T:
-    """Calls `function` so that epoch-counted datasets are in this epoch. Nothing is seeded."""
+    """Calls `function` so that epoch-counted datasets are in this epoch.
+
+    The global generators are not seeded for it.
+    """
     context = copy_context()
     context.run(_scope.set, Scope("epoch", (), epoch, current_rank()))
     return context.run(function, *arguments)

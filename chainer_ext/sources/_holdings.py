@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from chainer_ext import objects, randomness
-from chainer_ext.epochs import BOOKKEEPING, EpochDataset, Prepared
+from chainer_ext.epochs import BOOKKEEPING, EpochDataset, Prepared, is_lasting_part
 from chainer_ext.objects import Found, Imprint
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
@@ -117,10 +117,8 @@ def _is_wanted(value: object) -> bool:
 def _may_hold(value: object) -> bool:
     if type(value) in _PLAIN:
         return True
-    if type(value) is Prepared:
-        return False
     is_find = randomness.is_generator(value) or _is_polars(value)
-    return not is_find and objects.is_part_of_dataset(value)
+    return not is_find and is_lasting_part(value)
 
 
 def _is_stream(value: Any) -> bool:

@@ -71,10 +71,15 @@ class Loader:
     def __reduce__(self) -> tuple[object, ...]:
         return Loader, (self.dataset, self.options)
 
+    @property
+    def needs_no_copy(self) -> bool:
+        """Whether each example is new memory already."""
+        is_fresh = type(self.dataset) in FRESH and "get_example" not in vars(self.dataset)
+        return is_fresh and not self.options.copy
+
     def new_sink(self, task: Task) -> Sink:
         """One for a batch that stays in this process."""
-        is_fresh = type(self.dataset) in FRESH and "get_example" not in vars(self.dataset)
-        if is_fresh and not self.options.copy:
+        if self.needs_no_copy:
             return FreshSink(task)
         is_stacked_anyway = task.convert and self.stacks
         return Sink(task, self.options.copy, not (is_stacked_anyway or self.options.copy))

@@ -219,6 +219,22 @@ def test_a_plain_list_of_sequences_is_padded_as_chainer_pads_it(padding, width):
     assert_same(concat_examples(rows, None, padding), expected)
 
 
+@pytest.mark.parametrize("dtype", ["?", "i2", "f2", "f4", "c8", ">i4"])
+@pytest.mark.parametrize(
+    "rows",
+    [X, X[:, ::2], X[:, ::-1], X.transpose(0, 2, 1), X[:, :0], X[:, 0, 0], X.repeat(200, 1)],
+    ids=["plain", "strided", "reversed", "fortran", "empty", "no axes", "large"],
+)
+def test_rows_are_stacked_into_new_memory_however_they_lie(rows, dtype):
+    whole = rows.astype(dtype, copy=False)
+    rows = [numpy.ascontiguousarray(whole[0]).reshape(whole.shape[1:]), whole[1, ...]]
+    stacked = concat_examples(rows)
+    assert_same(stacked, chainer.dataset.concat_examples(rows))
+    assert stacked.flags.writeable
+    assert stacked.flags.aligned
+    assert not numpy.shares_memory(stacked, whole)
+
+
 def test_lists_of_numbers_are_padded(make):
     rows = [
         {"ids": [1, 2], "score": []},

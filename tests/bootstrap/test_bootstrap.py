@@ -5,7 +5,7 @@ import weakref
 
 import numpy
 import pytest
-from support import Serial, assert_same, flat, load, save
+from support import Multithread, Serial, assert_same, flat, load, save
 
 import chainer_ext
 from chainer_ext import BootstrapDataset
@@ -319,3 +319,19 @@ def test_an_iterator_keeps_no_earlier_epochs_permutation():
         for _ in range(len(dataset)):
             iterator.next()
         assert permutation() is None
+
+
+@pytest.mark.parametrize("kind", [Serial, Multithread])
+def test_an_item_is_served_without_a_second_copy(kind, monkeypatch):
+    gathered = []
+    get_example = BootstrapDataset.get_example
+
+    def recording(self, index):
+        item = get_example(self, index)
+        gathered.append(item[0])
+        return item
+
+    monkeypatch.setattr(BootstrapDataset, "get_example", recording)
+    with kind(view(), 1) as iterator:
+        ((features, _),) = iterator.next()
+    assert any(features is each for each in gathered)
