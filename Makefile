@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: example test test-install test-gpu test-windows test-macos lint docs tox benchmark benchmark-runs
+.PHONY: example test test-install test-gpu wheel test-windows test-macos lint docs tox benchmark benchmark-runs
 
 example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
@@ -15,11 +15,13 @@ test-install: .venv-test/ready
 test-gpu: .venv-test/ready
 	tests/emulator/run .venv-test/bin/python -m pytest --numprocesses 2 -m gpu $(ARGS)
 
-# Windows' own CPython under Wine, with our wheel. Wine wants its output to be a pipe.
-test-windows: SHELL = bash -o pipefail
-test-windows: .venv-test/ready
+wheel: .venv-test/ready
 	rm -rf build/wheel
 	.venv-test/bin/python -m build --quiet --wheel --outdir build/wheel
+
+# Windows' own CPython under Wine, with our wheel. Wine wants its output to be a pipe.
+test-windows: SHELL = bash -o pipefail
+test-windows: wheel
 	tests/systems/wine-python .venv-windows 3.11 --upgrade build/wheel/*.whl "numpy<2" \
 	  colorama h5py hypothesis pillow psutil pytest pytest-timeout pytest-xdist 2>&1 | cat
 	.venv-windows/python -P -m pytest --numprocesses 2 @tests/systems/selection.txt $(ARGS) 2>&1 | cat
