@@ -58,13 +58,15 @@ def run(name, way, kind, data, folder):
     train, test, optimizer = build(name, data, folder)
     module = chainer.iterators if way == "Chainer" else chainer_ext
     options = dict(WORKERS.get(kind, {}))
+    converter = chainer.dataset.concat_examples
     if way == "advised":
-        options["converter"] = chainer_ext.concat_examples
+        converter = options["converter"] = chainer_ext.concat_examples
     make = getattr(module, kind)
-    updater = chainer.training.StandardUpdater(make(train, RUNS[name], **options), optimizer)
+    batches = make(train, RUNS[name], **options)
+    updater = chainer.training.StandardUpdater(batches, optimizer, converter)
     trainer = chainer.training.Trainer(updater, None, str(Path(folder, "out")))
     batches = make(test, RUNS[name], repeat=False, shuffle=False, **options)
-    trainer.extend(extensions.Evaluator(batches, optimizer.target))
+    trainer.extend(extensions.Evaluator(batches, optimizer.target, converter))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.snapshot(), trigger=(1, "epoch"))
     report = chainer_ext.LoaderReport()
@@ -147,7 +149,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--runs", nargs="+", choices=RUNS, default=list(RUNS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--run", nargs=4, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.run:

@@ -54,7 +54,10 @@ def _advice(seconds: Seconds, iterator: Any) -> Iterator[str]:
         yield "Run chainer_ext.tune(dataset, batch_size) to find a quicker iterator."
     is_converting = converting > _LONG_CONVERSION * total
     if is_converting:
-        yield "Give the converter to one of our iterators, as converter=, so that workers run it."
+        yield (
+            "Give the converter to one of our iterators, as converter=, so that workers run it, "
+            "and give the updater converter=chainer_ext.concat_examples, which makes no copy."
+        )
     if not (is_crowded or is_waiting or is_converting):
         share = (waiting + converting) / total
         yield f"The loader does not matter here: a perfect one would save {share:.1%}."

@@ -73,6 +73,15 @@ def test_the_advice_follows_from_the_figures(options, advice, spend, tmp_path):
     assert advice in report_of(spend, tmp_path, **options).splitlines()[-1]
 
 
+def test_the_advice_spares_the_copy_of_a_converted_batch(spend, tmp_path):
+    advice = report_of(spend, tmp_path, converter=1).splitlines()[-1]
+    name = re.search(r"the updater converter=chainer_ext\.(\w+)", advice)[1]
+    with Multiprocess(table(), 4, converter=chainer.dataset.concat_examples) as iterator:
+        batch = iterator.next()
+    assert getattr(chainer_ext, name)(batch, -1)[0] is batch.arrays[0]
+    assert chainer.dataset.concat_examples(batch, -1)[0] is not batch.arrays[0]
+
+
 def test_blas_threads_beside_workers_are_pointed_out(tmp_path, monkeypatch):
     monkeypatch.setattr(system, "usable_cpus", lambda: 4)
     monkeypatch.setattr(
