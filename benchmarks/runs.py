@@ -62,11 +62,11 @@ def run(name, way, kind, data, folder):
     if way == "advised":
         converter = options["converter"] = chainer_ext.concat_examples
     make = getattr(module, kind)
-    batches = make(train, RUNS[name], **options)
-    updater = chainer.training.StandardUpdater(batches, optimizer, converter)
+    train_batches = make(train, RUNS[name], **options)
+    updater = chainer.training.StandardUpdater(train_batches, optimizer, converter)
     trainer = chainer.training.Trainer(updater, None, str(Path(folder, "out")))
-    batches = make(test, RUNS[name], repeat=False, shuffle=False, **options)
-    trainer.extend(extensions.Evaluator(batches, optimizer.target, converter))
+    test_batches = make(test, RUNS[name], repeat=False, shuffle=False, **options)
+    trainer.extend(extensions.Evaluator(test_batches, optimizer.target, converter))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.snapshot(), trigger=(1, "epoch"))
     report = chainer_ext.LoaderReport()
