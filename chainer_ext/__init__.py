@@ -57,7 +57,7 @@ _NAMES = {
     "ordering": """BlockShuffleOrderSampler BucketOrderSampler BufferShuffleOrderSampler
         LengthBatchSampler WeightedOrderSampler""",
     "packed": "PackedDataset pack",
-    "scopes": "current_rng",
+    "user_code.calling": "current_rng",
     "state": "load_weights",
     "tools": "describe predict tune",
     "training": """AnyTrigger EpochCounter Evaluator ExponentialIntervalTrigger LoaderReport
@@ -88,7 +88,6 @@ if TYPE_CHECKING:
         WeightedOrderSampler,
     )
     from chainer_ext.packed import PackedDataset, pack
-    from chainer_ext.scopes import current_rng
     from chainer_ext.state import load_weights
     from chainer_ext.tools import describe, predict, tune
     from chainer_ext.training import (
@@ -99,6 +98,7 @@ if TYPE_CHECKING:
         LoaderReport,
         ShufflingEnabler,
     )
+    from chainer_ext.user_code.calling import current_rng
 else:
 
     def __getattr__(name: str) -> object:

@@ -8,8 +8,8 @@ from operator import attrgetter, is_
 from typing import Any, NamedTuple, NoReturn, Union
 
 from chainer_ext.batching._ragged import Column, Ragged
-from chainer_ext.objects import Layout, copy_example, nests
 from chainer_ext.protocols import Example
+from chainer_ext.user_code.inspection import Layout, copy_example, nests
 
 _form = attrgetter("shape", "dtype")
 _NO_ROWS = (

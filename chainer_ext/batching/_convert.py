@@ -14,8 +14,8 @@ import numpy
 from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch
 from chainer_ext.batching._devices import get_device, is_plain, send
 from chainer_ext.batching._ragged import Column, Ragged
-from chainer_ext.objects import Layout, copy_example, nests, stack_copies
 from chainer_ext.protocols import Example, Indices
+from chainer_ext.user_code.inspection import Layout, copy_example, nests, stack_copies
 
 
 def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:

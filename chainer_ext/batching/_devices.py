@@ -7,8 +7,8 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.objects import nests
 from chainer_ext.protocols import Array, Example, Indices
+from chainer_ext.user_code.inspection import nests
 
 #: From this many rows on, one bounds check beforehand is quicker than `take`'s check of each row.
 _MANY = 4096

@@ -10,8 +10,8 @@ import numpy
 
 from chainer_ext.batching._batch import Columns
 from chainer_ext.batching._devices import is_plain
-from chainer_ext.objects import IMMUTABLE, Layout, is_shareable
 from chainer_ext.protocols import Array, Example
+from chainer_ext.user_code.inspection import IMMUTABLE, Layout, is_shareable
 
 _ARRAYS = (numpy.ndarray, numpy.memmap)
 

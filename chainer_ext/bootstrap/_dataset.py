@@ -7,15 +7,17 @@ from typing import Any, Literal
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext import checks, randomness, scopes
+from chainer_ext import checks
 from chainer_ext.bootstrap._schemes import SCHEMES, Scheme, Sizes, WeightedReplacement
 from chainer_ext.bootstrap._split import Split, Table, checked_rows
 from chainer_ext.bootstrap._units import Groups, Units
 from chainer_ext.epochs import BatchedDataset, EpochDataset, Prepared
 from chainer_ext.ordering import Labels
 from chainer_ext.protocols import Example, Indices
-from chainer_ext.scopes import Scope, call_user_code
 from chainer_ext.sources import FRESH
+from chainer_ext.user_code import calling as scopes
+from chainer_ext.user_code import randomness
+from chainer_ext.user_code.calling import Scope, call_user_code
 
 
 class BootstrapDataset(EpochDataset):

@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 import chainer
 import numpy
 
-from chainer_ext import checks, messages, objects, randomness, scopes
+from chainer_ext import checks, messages
 from chainer_ext.protocols import Serializer
-from chainer_ext.randomness import HeldGenerators
-from chainer_ext.scopes import Scope, background, call_user_code
 from chainer_ext.serializing import whole_number
 from chainer_ext.systems import new_lock
+from chainer_ext.user_code import calling as scopes
+from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import randomness
+from chainer_ext.user_code.calling import Scope, background, call_user_code
+from chainer_ext.user_code.randomness import HeldGenerators
 
 #: One for each ``prepare_epoch`` that is running, so that it runs once and blocks nothing else.
 _preparing: weakref.WeakValueDictionary[object, threading.RLock] = weakref.WeakValueDictionary()

@@ -5,11 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-from chainer_ext import messages, objects
+from chainer_ext import messages
 from chainer_ext.epochs._dataset import EpochDataset
 from chainer_ext.protocols import Dataset, Serializer
-from chainer_ext.scopes import Scope, call_user_code, in_epoch
 from chainer_ext.serializing import is_loading, optional
+from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code.calling import Scope, call_user_code, in_epoch
 
 
 def is_indexable(value: object) -> bool:

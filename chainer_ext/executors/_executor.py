@@ -15,8 +15,8 @@ from itertools import islice
 import chainer
 
 from chainer_ext.ordering import Task
-from chainer_ext.scopes import Config
 from chainer_ext.sources import Loader, ReadAhead, Result
+from chainer_ext.user_code.calling import Config
 
 TICK = 0.1  # Seconds between looks at what raises no event.
 GRACE = 2.0  # Seconds that the wanted task waits behind one that is no longer wanted.

@@ -16,7 +16,6 @@ import weakref
 from collections import deque
 from queue import SimpleQueue
 
-from chainer_ext import scopes
 from chainer_ext.executors._executor import (
     FINALIZED,
     GRACE,
@@ -27,8 +26,9 @@ from chainer_ext.executors._executor import (
 )
 from chainer_ext.executors._shared_sink import SharedSink
 from chainer_ext.ordering import Task
-from chainer_ext.scopes import Config, background
 from chainer_ext.sources import Loader, Result
+from chainer_ext.user_code import calling as scopes
+from chainer_ext.user_code.calling import Config, background
 
 _EXAMPLES_AHEAD = 20  # For each thread, so that a slow example leaves none of them idle.
 

@@ -7,7 +7,7 @@ from typing import Literal, TypedDict, Union
 
 import chainer
 
-from chainer_ext import checks, messages, randomness
+from chainer_ext import checks, messages
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.ordering import (
     BatchSampler,
@@ -18,6 +18,7 @@ from chainer_ext.ordering import (
     ordering_for,
 )
 from chainer_ext.protocols import Communicator, Converter, from_all_ranks
+from chainer_ext.user_code import randomness
 
 Shard = Union[tuple[int, int], Communicator]
 LastBatch = Literal["wrap", "short", "drop"]

@@ -9,12 +9,14 @@ import chainer
 import numpy
 from chainer.serializers import npz
 
-from chainer_ext import messages, objects, randomness
+from chainer_ext import messages
 from chainer_ext.epochs import EpochGroup
 from chainer_ext.iterators._snapshot import Snapshot, damaged
 from chainer_ext.ordering import Cursor, Planner
 from chainer_ext.protocols import Serializer, T
-from chainer_ext.randomness import SavedGenerator
+from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import randomness
+from chainer_ext.user_code.randomness import SavedGenerator
 
 
 class StatefulParts:

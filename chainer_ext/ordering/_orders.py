@@ -9,12 +9,14 @@ import chainer
 import numpy
 from numpy.typing import ArrayLike
 
-from chainer_ext import checks, messages, randomness, scopes
+from chainer_ext import checks, messages
 from chainer_ext.ordering._cursor import Cursor
 from chainer_ext.ordering._settings import setting_names, stamp
 from chainer_ext.ordering._task import EpochPlan
 from chainer_ext.protocols import Indices, T
-from chainer_ext.scopes import Scope, background
+from chainer_ext.user_code import calling as scopes
+from chainer_ext.user_code import randomness
+from chainer_ext.user_code.calling import Scope, background
 
 OrderSampler = Callable[[Indices, int], ArrayLike]
 

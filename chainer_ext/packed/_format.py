@@ -14,9 +14,9 @@ import numpy
 from numpy.lib import format as npy
 
 from chainer_ext.batching import Column, Ragged, is_plain
-from chainer_ext.objects import Layout, nests
 from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.systems import system
+from chainer_ext.user_code.inspection import Layout, nests
 
 FORMAT = 3
 DESCRIPTION = "description.json"

@@ -14,7 +14,6 @@ from typing import Any
 
 from chainer_ext import messages
 from chainer_ext.messages import progress_bar
-from chainer_ext.objects import nests
 from chainer_ext.packed._chunks import Where, encode, size_of
 from chainer_ext.packed._comparison import Comparison, Difference
 from chainer_ext.packed._format import Origin
@@ -22,10 +21,11 @@ from chainer_ext.packed._origins import sketch
 from chainer_ext.packed._packer import Packer
 from chainer_ext.packed._values import plain_copy
 from chainer_ext.protocols import Example, T
-from chainer_ext.randomness import HeldGenerators
 from chainer_ext.reading import Reader, summarize, workers_for
-from chainer_ext.scopes import Scope, background, call_user_code
 from chainer_ext.sources import Holdings
+from chainer_ext.user_code.calling import Scope, background, call_user_code
+from chainer_ext.user_code.inspection import nests
+from chainer_ext.user_code.randomness import HeldGenerators
 
 _STREAM_BYTES = 1 << 19  # Of a batch's values. As Python's objects they take several times that.
 _FIRST = 4  # The examples in the first batch. Later ones are sized by what that shows.

@@ -12,8 +12,8 @@ import chainer
 import numpy
 
 from chainer_ext.batching import is_gpu_array
-from chainer_ext.objects import nests
 from chainer_ext.protocols import Array, Example
+from chainer_ext.user_code.inspection import nests
 
 _FLOATS = 1 << 14  # Of a larger array, only so many evenly spaced values count.
 _SIGNAL = 1024  # From so many values on, an array may be a picture or a sound.

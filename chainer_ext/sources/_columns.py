@@ -14,9 +14,9 @@ import numpy
 from chainer import datasets
 
 from chainer_ext.batching import is_plain
-from chainer_ext.objects import Layout
 from chainer_ext.protocols import Array, Dataset, Indices
 from chainer_ext.sources._selection import ColumnSelection, Joined, Selection, Views
+from chainer_ext.user_code.inspection import Layout
 
 _BARE, _TUPLE = Layout(None), Layout(tuple)
 

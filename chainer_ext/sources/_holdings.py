@@ -9,9 +9,10 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from chainer_ext import objects, randomness
 from chainer_ext.epochs import BOOKKEEPING, EpochDataset, Prepared, is_lasting_part
-from chainer_ext.objects import Found, Imprint
+from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import randomness
+from chainer_ext.user_code.inspection import Found, Imprint
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
 _PLAIN = frozenset({dict, list, tuple, *objects.IMMUTABLE})

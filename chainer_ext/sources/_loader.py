@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 import chainer
 
 from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows, join_columns
-from chainer_ext.objects import Layout
 from chainer_ext.ordering import Task
 from chainer_ext.protocols import Converter, Dataset, Example, Indices
-from chainer_ext.scopes import call_user_code
 from chainer_ext.sources._columns import plain_arrays, select
 from chainer_ext.sources._holdings import Holdings
 from chainer_ext.sources._sink import BadExample, Failure, FreshSink, Result, Sink
@@ -25,6 +23,8 @@ from chainer_ext.sources._sources import (
     source_for,
     with_note,
 )
+from chainer_ext.user_code.calling import call_user_code
+from chainer_ext.user_code.inspection import Layout
 
 #: The types of dataset of ours that gather each item into new memory. A copy of that would cost
 #: benchmarks/bootstrap.py a third of its speed.

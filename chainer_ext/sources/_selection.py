@@ -8,8 +8,8 @@ from typing import NamedTuple, Union
 import numpy
 
 from chainer_ext.batching import Batch, Column, Columns, Ragged, check_bounds, gather
-from chainer_ext.objects import Layout
 from chainer_ext.protocols import Array, Example, Indices
+from chainer_ext.user_code.inspection import Layout
 
 
 class Views:

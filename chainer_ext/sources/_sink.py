@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy
 
 from chainer_ext.batching import AnyBatch, Columns, Stacker
-from chainer_ext.objects import copy_example
 from chainer_ext.ordering import EpochKey, Span, Task
 from chainer_ext.protocols import Example
-from chainer_ext.scopes import Scope
 from chainer_ext.sources._selection import Selection
+from chainer_ext.user_code.calling import Scope
+from chainer_ext.user_code.inspection import copy_example
 
 #: Examples to read: the offset of each in its span, and its index.
 Claims = Iterator[tuple[int, numpy.intp]]

@@ -11,9 +11,9 @@ import numpy
 from chainer_ext import messages
 from chainer_ext.ordering import Span, Task
 from chainer_ext.protocols import Dataset, Example, Indices
-from chainer_ext.randomness import HeldGenerators
-from chainer_ext.scopes import Scope, call_user_code
 from chainer_ext.sources._sink import BadExample, Claims, Failure, Sink
+from chainer_ext.user_code.calling import Scope, call_user_code
+from chainer_ext.user_code.randomness import HeldGenerators
 
 _MIXINS_GETITEM = chainer.dataset.DatasetMixin.__getitem__
 

@@ -9,10 +9,11 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext import objects, randomness
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import is_loading
 from chainer_ext.state import _plain
+from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import randomness
 
 _PYTHONS_NUMBERS = frozenset({int, float})
 

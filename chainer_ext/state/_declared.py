@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ext import randomness
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import is_loading
 from chainer_ext.state import _plain
 from chainer_ext.state._serializers import Copier
+from chainer_ext.user_code import randomness
 
 
 def as_serializable(name: str, value: Any) -> object:

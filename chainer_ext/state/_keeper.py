@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from chainer_ext import messages, randomness
+from chainer_ext import messages
 from chainer_ext.iterators import revive, unwrap
 from chainer_ext.protocols import Communicator, from_all_ranks
 from chainer_ext.state import _models, _refusals
@@ -29,6 +29,7 @@ from chainer_ext.state._retention import Marks
 from chainer_ext.state._run_state import RunState
 from chainer_ext.state._self_check import SelfCheck
 from chainer_ext.state._signal_catcher import SignalCatcher
+from chainer_ext.user_code import randomness
 
 
 class Reasons(NamedTuple):

@@ -11,11 +11,11 @@ import chainer.link_hooks
 import numpy
 
 from chainer_ext.batching import send
-from chainer_ext.objects import nests
 from chainer_ext.protocols import Serializer
 from chainer_ext.state._format import CheckpointData
 from chainer_ext.state._inventory import Inventory
 from chainer_ext.state._serializers import Entries
+from chainer_ext.user_code.inspection import nests
 
 
 def all_links(inventory: Inventory, others: Mapping[str, object]) -> dict[str, Any]:

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ext import objects
 from chainer_ext.protocols import Serializer
 from chainer_ext.state._attributes import Numbers
 from chainer_ext.state._known_types import Moment, known, serialize_attributes
 from chainer_ext.state._matching import Identity
 from chainer_ext.state._serializers import Copier, Entries, Restorer, on_host
+from chainer_ext.user_code import inspection as objects
 
 
 class Part(NamedTuple):

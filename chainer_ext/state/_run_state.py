@@ -22,7 +22,7 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext import messages, randomness
+from chainer_ext import messages
 from chainer_ext.iterators import ordering_kind, restart_epoch, unwrap
 from chainer_ext.state import _models, _parts
 from chainer_ext.state._attributes import Numbers
@@ -34,6 +34,7 @@ from chainer_ext.state._matching import Identity, match
 from chainer_ext.state._parts import Part, StateCopy
 from chainer_ext.state._serializers import Entries, Restorer, Saver, on_host
 from chainer_ext.state._settings import Settings
+from chainer_ext.user_code import randomness
 
 _SHOWN = 20
 

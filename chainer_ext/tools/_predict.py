@@ -20,9 +20,9 @@ from chainer_ext.iterators import (
     rehearsal,
 )
 from chainer_ext.messages import progress_bar
-from chainer_ext.objects import nests
 from chainer_ext.protocols import Communicator, Converter, Example, Indices
-from chainer_ext.randomness import globals_kept
+from chainer_ext.user_code.inspection import nests
+from chainer_ext.user_code.randomness import globals_kept
 
 #: A batch's indices, and the function's outputs for it.
 _Outputs = tuple[Indices, Example]

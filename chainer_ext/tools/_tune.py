@@ -15,10 +15,10 @@ from chainer_ext import checks
 from chainer_ext.batching import concat_examples
 from chainer_ext.iterators import MultiprocessIterator, MultithreadIterator, Options, SerialIterator
 from chainer_ext.messages import progress_bar
-from chainer_ext.randomness import globals_kept
 from chainer_ext.reading import Summary, summaries_differ, summarize
 from chainer_ext.sources import as_dataset
 from chainer_ext.systems import system
+from chainer_ext.user_code.randomness import globals_kept
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy
 
 from chainer_ext.batching import to_host
-from chainer_ext.objects import nests
 from chainer_ext.protocols import Array, Example
+from chainer_ext.user_code.inspection import nests
 
 _MOST_FIELDS = 32  # A longer tuple, list or record holds data, and not fields.
 _dtype_name = functools.lru_cache(str)

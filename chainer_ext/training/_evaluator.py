@@ -14,10 +14,10 @@ from chainer.training import extensions
 from chainer_ext import checks, messages
 from chainer_ext.epochs import BatchedDataset
 from chainer_ext.iterators import communicator_of, has_batch_items, unwrap
-from chainer_ext.objects import nests
 from chainer_ext.protocols import Communicator, Converter, Example, from_all_ranks
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import scalar
+from chainer_ext.user_code.inspection import nests
 
 
 class Evaluator(extensions.Evaluator):  # type: ignore[misc]

@@ -221,7 +221,7 @@ def test_the_threads_of_another_iterator_take_no_seeded_draws(kind, dataset, opt
 
 
 def test_stuck_threads_of_another_iterator_hold_a_sampler_up_once(monkeypatch):
-    monkeypatch.setattr("chainer_ext.scopes._background._PATIENCE", 0.1)
+    monkeypatch.setattr("chainer_ext.user_code.calling._background._PATIENCE", 0.1)
     go = threading.Event()
     with Multithread(Computed(8, lambda i: i and go.wait(30)), 1, shuffle=False) as other:
         other.next()

@@ -19,10 +19,10 @@ import chainer_ext
 from chainer_ext.executors.processes import _child
 from chainer_ext.executors.processes._buffers import BufferWriter
 from chainer_ext.executors.processes._codec import decode
-from chainer_ext.objects import Layout, nests
 from chainer_ext.ordering import EpochKey, Span, Task
-from chainer_ext.scopes import Config
 from chainer_ext.sources import Loader, LoadOptions
+from chainer_ext.user_code.calling import Config
+from chainer_ext.user_code.inspection import Layout, nests
 
 Pair = collections.namedtuple("Pair", "a b")
 

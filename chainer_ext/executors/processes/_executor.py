@@ -29,9 +29,9 @@ from chainer_ext.executors.processes._shipping import pickle_config
 from chainer_ext.executors.processes._supervisor import Supervisor
 from chainer_ext.executors.processes._worker import Request
 from chainer_ext.ordering import Task
-from chainer_ext.scopes import Config
 from chainer_ext.sources import Loader, Result
 from chainer_ext.systems import system
+from chainer_ext.user_code.calling import Config
 
 _HASTE = 1.0  # Seconds that workers get to end after Ctrl-C or `finalize`.
 _LARGE = 8 << 20

@@ -17,11 +17,12 @@ from typing import IO, Any, ClassVar
 import cloudpickle
 import numpy
 
-from chainer_ext import messages, randomness
+from chainer_ext import messages
 from chainer_ext.protocols import Array
-from chainer_ext.scopes import Config
 from chainer_ext.sources import is_hdf5, reduce_hdf5
 from chainer_ext.systems import MappedFile, system
+from chainer_ext.user_code import randomness
+from chainer_ext.user_code.calling import Config
 
 # cloudpickle copies lambdas and the classes of the main script. When a result refers to such a
 # copy, it is sent as a token and arrives as the original.

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext import randomness
 from chainer_ext.protocols import T
-from chainer_ext.randomness import HeldGenerators, SavedGlobals
-from chainer_ext.scopes._config import local_config
+from chainer_ext.user_code import randomness
+from chainer_ext.user_code.calling._config import local_config
+from chainer_ext.user_code.randomness import HeldGenerators, SavedGlobals
 
 
 class Scope:

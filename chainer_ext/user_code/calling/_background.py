@@ -9,8 +9,8 @@ from __future__ import annotations
 import time
 
 from chainer_ext import messages
-from chainer_ext.scopes._gate import in_loader_thread
 from chainer_ext.systems import system
+from chainer_ext.user_code.calling._gate import in_loader_thread
 
 _PATIENCE = 30.0  # Seconds for each batch.
 

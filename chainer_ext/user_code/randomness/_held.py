@@ -11,9 +11,9 @@ from typing import Any
 import numpy
 
 from chainer_ext import checks
-from chainer_ext.objects import Found
-from chainer_ext.randomness import _keys, _libraries
-from chainer_ext.randomness._globals import NUMPY_GLOBAL, PYTHON_GLOBAL, bit_generator
+from chainer_ext.user_code.inspection import Found
+from chainer_ext.user_code.randomness import _keys, _libraries
+from chainer_ext.user_code.randomness._globals import NUMPY_GLOBAL, PYTHON_GLOBAL, bit_generator
 
 _KINDS = (
     numpy.random.RandomState,

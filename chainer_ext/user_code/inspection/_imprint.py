@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.objects._copies import IMMUTABLE
-from chainer_ext.objects._walk import Predicate, attributes_of, is_opaque, parts_of
 from chainer_ext.protocols import Array
+from chainer_ext.user_code.inspection._copies import IMMUTABLE
+from chainer_ext.user_code.inspection._walk import Predicate, attributes_of, is_opaque, parts_of
 
 _LONG = 1000  # Items of a list.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import chainer
 
-from chainer_ext import randomness
+from chainer_ext.user_code import randomness
 
 
 def local_config() -> dict[str, object]:

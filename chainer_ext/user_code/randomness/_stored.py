@@ -12,8 +12,8 @@ import chainer
 import numpy
 
 from chainer_ext.protocols import Array, Serializer
-from chainer_ext.randomness._globals import NUMPY_GLOBAL, PYTHON_GLOBAL
-from chainer_ext.randomness._held import get_state, set_state, state_as_text
+from chainer_ext.user_code.randomness._globals import NUMPY_GLOBAL, PYTHON_GLOBAL
+from chainer_ext.user_code.randomness._held import get_state, set_state, state_as_text
 
 _TORCH = "chainer_ext/torch_random"
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.randomness import _keys, _libraries
 from chainer_ext.systems import call_locked, system
+from chainer_ext.user_code.randomness import _keys, _libraries
 
 #: The objects behind the functions of ``numpy.random`` and ``random``.
 NUMPY_GLOBAL: Any = numpy.random.random.__self__  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import chainer
 import numpy
 
-from chainer_ext.objects import _code
+from chainer_ext.user_code.inspection import _code
 
 #: The walk gives up after looking at so many values in a row without a find.
 _PATIENCE = 5000

@@ -15,8 +15,8 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.objects._walk import attributes_of
 from chainer_ext.protocols import Array, Example
+from chainer_ext.user_code.inspection._walk import attributes_of
 
 _NUMPYS_NUMBERS = {numpy.dtype(code).type for code in "?bhilqBHILQefdgFDG"}
 IMMUTABLE = frozenset(_NUMPYS_NUMBERS | {bool, int, float, complex, str, bytes, type(None)})

@@ -1,0 +1,1 @@
+"""How we call the user's code, seed it, and look into the user's objects."""
