@@ -46,17 +46,18 @@ __all__ = [
 ]
 
 _NAMES = {
-    "batching": "concat_examples unwrap_batch",
-    "bootstrap": "BootstrapDataset",
+    "data.batches": "concat_examples unwrap_batch",
+    "data.bootstrap": "BootstrapDataset",
     "checkpoint": "Checkpoint LoopCheckpoint",
-    "epochs": "BatchedDataset EpochDataset",
+    "data.epochs": "BatchedDataset EpochDataset",
     "iterators": """MultiprocessIterator MultithreadIterator SerialIterator make_iterators
         ToggleableShufflingMultiprocessIterator
         ToggleableShufflingMultithreadIterator
         ToggleableShufflingSerialIterator""",
     "ordering": """BlockShuffleOrderSampler BucketOrderSampler BufferShuffleOrderSampler
         LengthBatchSampler WeightedOrderSampler""",
-    "packed": "PackedDataset pack",
+    "data.packed": "PackedDataset",
+    "packed": "pack",
     "user_code.calling": "current_rng",
     "state": "load_weights",
     "tools": "describe predict tune",
@@ -67,10 +68,11 @@ _FOLDERS = {name: folder for folder in _NAMES for name in _NAMES[folder].split()
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole hook.
 if TYPE_CHECKING:
-    from chainer_ext.batching import concat_examples, unwrap_batch
-    from chainer_ext.bootstrap import BootstrapDataset
     from chainer_ext.checkpoint import Checkpoint, LoopCheckpoint
-    from chainer_ext.epochs import BatchedDataset, EpochDataset
+    from chainer_ext.data.batches import concat_examples, unwrap_batch
+    from chainer_ext.data.bootstrap import BootstrapDataset
+    from chainer_ext.data.epochs import BatchedDataset, EpochDataset
+    from chainer_ext.data.packed import PackedDataset
     from chainer_ext.iterators import (
         MultiprocessIterator,
         MultithreadIterator,
@@ -87,7 +89,7 @@ if TYPE_CHECKING:
         LengthBatchSampler,
         WeightedOrderSampler,
     )
-    from chainer_ext.packed import PackedDataset, pack
+    from chainer_ext.packed import pack
     from chainer_ext.state import load_weights
     from chainer_ext.tools import describe, predict, tune
     from chainer_ext.training import (

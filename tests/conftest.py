@@ -17,7 +17,7 @@ import hypothesis
 import pytest
 from support import KINDS, SEEDED, SYSTEM_IS_LINUX
 
-from chainer_ext.batching._devices import _has_gpu
+from chainer_ext.data.batches._devices import _has_gpu
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -87,7 +87,7 @@ def set_device(updater: Any, device: object) -> None:
 
 def concat_ours(batch: object, device: object, padding: object) -> object:
     """A batch can be one of ours only once that module has been imported."""
-    concat = getattr(sys.modules.get("chainer_ext.batching"), "concat_for_chainer", None)
+    concat = getattr(sys.modules.get("chainer_ext.data.batches"), "concat_for_chainer", None)
     return NotImplemented if concat is None else concat(batch, device, padding)
 
 

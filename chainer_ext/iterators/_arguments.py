@@ -8,7 +8,7 @@ from typing import Literal, TypedDict, Union
 import chainer
 
 from chainer_ext import checks, messages
-from chainer_ext.epochs import EpochGroup
+from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.ordering import (
     BatchSampler,
     LengthBatchSampler,

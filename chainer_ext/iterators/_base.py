@@ -12,7 +12,8 @@ import chainer
 import numpy
 
 from chainer_ext import checks, messages
-from chainer_ext.epochs import EpochGroup
+from chainer_ext.data.columns import as_dataset, is_indexed
+from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.executors import PATIENCE, Executor, WorkerOptions
 from chainer_ext.iterators import _resuming, _snapshot
 from chainer_ext.iterators._arguments import (
@@ -40,7 +41,7 @@ from chainer_ext.ordering import (
 )
 from chainer_ext.protocols import Converter, Dataset, Indices, Serializer, T
 from chainer_ext.serializing import is_loading
-from chainer_ext.sources import Holdings, Loader, LoadOptions, as_dataset, is_indexed
+from chainer_ext.sources import Holdings, Loader, LoadOptions
 from chainer_ext.systems import new_lock
 from chainer_ext.user_code import randomness
 

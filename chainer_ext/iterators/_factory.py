@@ -6,6 +6,7 @@ import inspect
 from typing import TYPE_CHECKING, Any, overload
 
 from chainer_ext import checks
+from chainer_ext.data.columns import as_dataset
 from chainer_ext.iterators._arguments import LastBatch, WorkerKeywords
 from chainer_ext.iterators._base import BaseIterator
 from chainer_ext.iterators._multiprocess import MultiprocessIterator
@@ -13,7 +14,6 @@ from chainer_ext.iterators._multithread import MultithreadIterator
 from chainer_ext.iterators._serial import SerialIterator
 from chainer_ext.ordering import BatchSampler, OrderSampler
 from chainer_ext.protocols import Dataset
-from chainer_ext.sources import as_dataset
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

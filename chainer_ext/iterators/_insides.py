@@ -6,13 +6,13 @@ import copy
 import functools
 from typing import Any, TypeVar
 
-from chainer_ext.batching import unwrap_batch
-from chainer_ext.epochs import EpochGroup
+from chainer_ext.data.batches import unwrap_batch
+from chainer_ext.data.columns import is_indexed
+from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators import _snapshot
 from chainer_ext.iterators._base import BaseIterator
 from chainer_ext.protocols import Array, Communicator
 from chainer_ext.reading import Fingerprint, fingerprint
-from chainer_ext.sources import is_indexed
 
 AnyIterator = TypeVar("AnyIterator", bound=BaseIterator)
 

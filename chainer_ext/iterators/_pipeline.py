@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.epochs import EpochGroup
+from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.executors import Executor
 from chainer_ext.iterators._error_log import ErrorLog, give_up, served_indices
 from chainer_ext.ordering import Cursor, Planner, Span, Step, Task, most_spares, with_spares

@@ -10,7 +10,7 @@ import numpy
 from chainer.serializers import npz
 
 from chainer_ext import messages
-from chainer_ext.epochs import EpochGroup
+from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators._snapshot import Snapshot, damaged
 from chainer_ext.ordering import Cursor, Planner
 from chainer_ext.protocols import Serializer, T

@@ -2,7 +2,6 @@
 
 from chainer_ext.ordering._batch_orders import BatchSampler, batch_ordering_for
 from chainer_ext.ordering._cursor import Cursor
-from chainer_ext.ordering._labels import Labels
 from chainer_ext.ordering._lengths import LengthBatchSampler
 from chainer_ext.ordering._orders import OrderSampler, ordering_for
 from chainer_ext.ordering._planner import Planner, Step

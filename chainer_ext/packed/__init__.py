@@ -1,4 +1,3 @@
 """Examples that are read once and kept as flat columns."""
 
-from chainer_ext.packed._dataset import PackedDataset
 from chainer_ext.packed._pack import pack

@@ -11,11 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Union
 
-from chainer_ext.packed import _format
+from chainer_ext.data.packed import _format
+from chainer_ext.data.packed._dataset import PackedDataset
+from chainer_ext.data.packed._format import Contents, Origin, Record, Version
 from chainer_ext.packed._comparison import Comparison, Difference
-from chainer_ext.packed._dataset import PackedDataset
 from chainer_ext.packed._folder_packer import FolderPacker, remove_drafts
-from chainer_ext.packed._format import Contents, Origin, Record, Version
 from chainer_ext.packed._indexed import IndexedCorpus
 from chainer_ext.packed._origins import sketches_differ
 from chainer_ext.packed._packer import Packer

@@ -11,7 +11,7 @@ from typing import Any
 import numpy
 
 from chainer_ext import messages
-from chainer_ext.packed._format import NUMBERS
+from chainer_ext.data.packed._format import NUMBERS
 from chainer_ext.packed._values import plain_column, plain_copy
 from chainer_ext.protocols import Array, Example
 from chainer_ext.user_code.inspection import Layout, nests

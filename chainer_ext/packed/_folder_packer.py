@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.packed import _format
-from chainer_ext.packed._dataset import PackedDataset
-from chainer_ext.packed._format import Record
+from chainer_ext.data.packed import _format
+from chainer_ext.data.packed._dataset import PackedDataset
+from chainer_ext.data.packed._format import Record
 from chainer_ext.packed._packer import HEADER, Packer, Written
 from chainer_ext.systems import replace, system
 

@@ -6,11 +6,11 @@ import functools
 
 import numpy
 
+from chainer_ext.data.packed._format import Origin
 from chainer_ext.iterators import ErrorLog
 from chainer_ext.messages import progress_bar
 from chainer_ext.packed._chunks import encode, size_of
 from chainer_ext.packed._comparison import Comparison
-from chainer_ext.packed._format import Origin
 from chainer_ext.packed._origins import sketch
 from chainer_ext.packed._packer import Packer
 from chainer_ext.packed._values import plain_copy

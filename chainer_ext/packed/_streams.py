@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from chainer_ext import messages
+from chainer_ext.data.packed._format import Origin
 from chainer_ext.messages import progress_bar
 from chainer_ext.packed._chunks import Where, encode, size_of
 from chainer_ext.packed._comparison import Comparison, Difference
-from chainer_ext.packed._format import Origin
 from chainer_ext.packed._origins import sketch
 from chainer_ext.packed._packer import Packer
 from chainer_ext.packed._values import plain_copy

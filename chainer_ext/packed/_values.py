@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy
 
-from chainer_ext.batching import to_host
+from chainer_ext.data.batches import to_host
+from chainer_ext.data.columns import unmasked
 from chainer_ext.protocols import Example
-from chainer_ext.sources import unmasked
 from chainer_ext.user_code.inspection import IMMUTABLE, copy_example
 
 _PLAIN = IMMUTABLE | {numpy.ndarray, tuple, dict, list}

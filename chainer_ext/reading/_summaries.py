@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import chainer
 import numpy
 
-from chainer_ext.batching import is_gpu_array
+from chainer_ext.data.batches import is_gpu_array
 from chainer_ext.protocols import Array, Example
 from chainer_ext.user_code.inspection import nests
 

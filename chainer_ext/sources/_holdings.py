@@ -9,7 +9,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from chainer_ext.epochs import BOOKKEEPING, EpochDataset, Prepared, is_lasting_part
+from chainer_ext.data.epochs import BOOKKEEPING, EpochDataset, Prepared, is_lasting_part
 from chainer_ext.user_code import inspection as objects
 from chainer_ext.user_code import randomness
 from chainer_ext.user_code.inspection import Found, Imprint

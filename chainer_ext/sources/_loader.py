@@ -9,10 +9,16 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ext.batching import Columns, ConvertedBatch, concat_examples, concat_rows, join_columns
+from chainer_ext.data.batches import (
+    Columns,
+    ConvertedBatch,
+    concat_examples,
+    concat_rows,
+    join_columns,
+)
+from chainer_ext.data.columns._selectors import plain_arrays, select
 from chainer_ext.ordering import Task
 from chainer_ext.protocols import Converter, Dataset, Example, Indices
-from chainer_ext.sources._columns import plain_arrays, select
 from chainer_ext.sources._holdings import Holdings
 from chainer_ext.sources._sink import BadExample, Failure, FreshSink, Result, Sink
 from chainer_ext.sources._sources import (

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ext.batching import Batch, Column, Columns, ConvertedBatch, Ragged, join_columns
+from chainer_ext.data.batches import Batch, Column, Columns, ConvertedBatch, Ragged, join_columns
+from chainer_ext.data.columns._selectors import select
 from chainer_ext.ordering import EpochPlan, Span, Task
 from chainer_ext.protocols import Example
-from chainer_ext.sources._columns import select
 from chainer_ext.sources._loader import Loader
 from chainer_ext.sources._sink import Result
 from chainer_ext.user_code.inspection import Layout

@@ -8,7 +8,7 @@ from typing import Any
 
 import chainer
 
-from chainer_ext.epochs import EpochDataset, EpochGroup
+from chainer_ext.data.epochs import EpochDataset, EpochGroup
 from chainer_ext.iterators import sampler_of
 from chainer_ext.state import _models
 from chainer_ext.state._attributes import Numbers, held_state, lacks_serialize

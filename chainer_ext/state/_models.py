@@ -10,7 +10,7 @@ import chainer
 import chainer.link_hooks
 import numpy
 
-from chainer_ext.batching import send
+from chainer_ext.data.batches import send
 from chainer_ext.protocols import Serializer
 from chainer_ext.state._format import CheckpointData
 from chainer_ext.state._inventory import Inventory

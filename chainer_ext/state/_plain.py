@@ -8,7 +8,7 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.batching import is_gpu_array
+from chainer_ext.data.batches import is_gpu_array
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import optional
 

@@ -11,7 +11,7 @@ import chainer
 import numpy
 
 from chainer_ext import checks, messages
-from chainer_ext.batching import concat_examples, to_host
+from chainer_ext.data.batches import concat_examples, to_host
 from chainer_ext.iterators import (
     BaseIterator,
     MultithreadIterator,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from chainer_ext.batching import to_host
+from chainer_ext.data.batches import to_host
 from chainer_ext.protocols import Array, Example
 from chainer_ext.user_code.inspection import nests
 

@@ -7,7 +7,7 @@ from typing import Any
 import chainer
 
 from chainer_ext import messages
-from chainer_ext.epochs import EpochGroup
+from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators import unwrap
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import is_loading, optional

@@ -12,7 +12,7 @@ import numpy
 from chainer.training import extensions
 
 from chainer_ext import checks, messages
-from chainer_ext.epochs import BatchedDataset
+from chainer_ext.data.epochs import BatchedDataset
 from chainer_ext.iterators import communicator_of, has_batch_items, unwrap
 from chainer_ext.protocols import Communicator, Converter, Example, from_all_ranks
 from chainer_ext.training._protocols import Trainer

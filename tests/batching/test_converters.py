@@ -14,7 +14,7 @@ from chainer.dataset import tabular
 from support import Computed, Serial, assert_same
 
 from chainer_ext import concat_examples, unwrap_batch
-from chainer_ext.batching._devices import _has_gpu
+from chainer_ext.data.batches._devices import _has_gpu
 
 X = numpy.arange(10 * 600, dtype="f").reshape(10, 20, 30)
 T = numpy.arange(10, dtype="i")

@@ -18,8 +18,8 @@ import cloudpickle
 import numpy
 
 from chainer_ext import messages
+from chainer_ext.data.columns import is_hdf5, reduce_hdf5
 from chainer_ext.protocols import Array
-from chainer_ext.sources import is_hdf5, reduce_hdf5
 from chainer_ext.systems import MappedFile, system
 from chainer_ext.user_code import randomness
 from chainer_ext.user_code.calling import Config

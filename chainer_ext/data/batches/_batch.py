@@ -7,7 +7,7 @@ from itertools import chain
 from operator import attrgetter, is_
 from typing import Any, NamedTuple, NoReturn, Union
 
-from chainer_ext.batching._ragged import Column, Ragged
+from chainer_ext.data.batches._ragged import Column, Ragged
 from chainer_ext.protocols import Example
 from chainer_ext.user_code.inspection import Layout, copy_example, nests
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy
 from numpy.random import PCG64, Generator
 
-from chainer_ext.bootstrap._split import Split
-from chainer_ext.bootstrap._units import runs, shares
+from chainer_ext.data.bootstrap._split import Split
+from chainer_ext.data.bootstrap._units import runs, shares
 from chainer_ext.protocols import Array, Indices
 
 

@@ -8,11 +8,11 @@ import numpy
 from numpy.typing import ArrayLike
 
 from chainer_ext import checks
-from chainer_ext.bootstrap._schemes import SCHEMES, Scheme, Sizes, WeightedReplacement
-from chainer_ext.bootstrap._split import Split, Table, checked_rows
-from chainer_ext.bootstrap._units import Groups, Units
-from chainer_ext.epochs import BatchedDataset, EpochDataset, Prepared
-from chainer_ext.ordering import Labels
+from chainer_ext.data.bootstrap._schemes import SCHEMES, Scheme, Sizes, WeightedReplacement
+from chainer_ext.data.bootstrap._split import Split, Table, checked_rows
+from chainer_ext.data.bootstrap._units import Groups, Units
+from chainer_ext.data.columns import Labels
+from chainer_ext.data.epochs import BatchedDataset, EpochDataset, Prepared
 from chainer_ext.protocols import Example, Indices
 from chainer_ext.sources import FRESH
 from chainer_ext.user_code import calling as scopes

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 
 from chainer_ext import messages
-from chainer_ext.epochs._dataset import EpochDataset
+from chainer_ext.data.epochs._dataset import EpochDataset
 from chainer_ext.protocols import Dataset, Serializer
 from chainer_ext.serializing import is_loading, optional
 from chainer_ext.user_code import inspection as objects

@@ -7,7 +7,7 @@ from typing import NamedTuple, Union
 
 import numpy
 
-from chainer_ext.batching import Batch, Column, Columns, Ragged, check_bounds, gather
+from chainer_ext.data.batches import Batch, Column, Columns, Ragged, check_bounds, gather
 from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.user_code.inspection import Layout
 

@@ -10,9 +10,10 @@ import chainer
 import numpy
 
 from chainer_ext import checks, messages
-from chainer_ext.packed._format import Contents, open_folder
+from chainer_ext.data.columns import SELECTORS, Copies, Selection
+from chainer_ext.data.packed._format import Contents, open_folder
 from chainer_ext.protocols import Array, Example, Indices
-from chainer_ext.sources import FROZEN, SELECTORS, Copies, Selection
+from chainer_ext.sources import FROZEN
 from chainer_ext.user_code.inspection import Layout, nests
 
 

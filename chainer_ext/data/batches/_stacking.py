@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from chainer_ext.batching._batch import Columns
-from chainer_ext.batching._devices import is_plain
+from chainer_ext.data.batches._batch import Columns
+from chainer_ext.data.batches._devices import is_plain
 from chainer_ext.protocols import Array, Example
 from chainer_ext.user_code.inspection import IMMUTABLE, Layout, is_shareable
 

@@ -10,8 +10,8 @@ from typing import Any
 import chainer
 import numpy
 
+from chainer_ext.data.columns._lazy_columns import Frame, HDF5Array, LazyArray, LazyColumn, Sparse
 from chainer_ext.protocols import Array
-from chainer_ext.sources._lazy_columns import Frame, HDF5Array, LazyArray, LazyColumn, Sparse
 
 _IN_MEMORY = ("__array_interface__", "__array_struct__", "__cuda_array_interface__", "__dlpack__")
 _CHAINERS = (chainer.Variable, chainer.dataset.DatasetMixin)

@@ -11,9 +11,9 @@ from typing import Any
 import chainer
 import numpy
 
-from chainer_ext.batching._batch import Batch, Columns, ConvertedBatch
-from chainer_ext.batching._devices import get_device, is_plain, send
-from chainer_ext.batching._ragged import Column, Ragged
+from chainer_ext.data.batches._batch import Batch, Columns, ConvertedBatch
+from chainer_ext.data.batches._devices import get_device, is_plain, send
+from chainer_ext.data.batches._ragged import Column, Ragged
 from chainer_ext.protocols import Example, Indices
 from chainer_ext.user_code.inspection import Layout, copy_example, nests, stack_copies
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy
 
 from chainer_ext import messages
-from chainer_ext.ordering import Labels
+from chainer_ext.data.columns import Labels
 from chainer_ext.protocols import Indices
 
 _CHUNK = 8192  # Rows whose temporaries stay in the processor's cache.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from chainer_ext import checks
-from chainer_ext.epochs._dataset import EpochDataset
+from chainer_ext.data.epochs._dataset import EpochDataset
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import whole_number
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypedDict, Union
 import numpy
 from numpy.lib import format as npy
 
-from chainer_ext.batching import Column, Ragged, is_plain
+from chainer_ext.data.batches import Column, Ragged, is_plain
 from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.systems import system
 from chainer_ext.user_code.inspection import Layout, nests

@@ -9,10 +9,17 @@ import numpy
 from numpy.typing import ArrayLike
 
 from chainer_ext import messages
-from chainer_ext.batching import get_device, is_gpu_array, send
-from chainer_ext.bootstrap._units import Units
+from chainer_ext.data.batches import get_device, is_gpu_array, send
+from chainer_ext.data.bootstrap._units import Units
+from chainer_ext.data.columns import (
+    LazyColumn,
+    as_column,
+    as_lazy,
+    is_lazy_array,
+    is_table,
+    take_rows,
+)
 from chainer_ext.protocols import Example, Indices
-from chainer_ext.sources import LazyColumn, as_column, as_lazy, is_lazy_array, is_table, take_rows
 from chainer_ext.user_code import randomness
 from chainer_ext.user_code.inspection import nests
 

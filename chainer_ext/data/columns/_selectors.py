@@ -13,9 +13,9 @@ import chainer
 import numpy
 from chainer import datasets
 
-from chainer_ext.batching import is_plain
+from chainer_ext.data.batches import is_plain
+from chainer_ext.data.columns._selection import ColumnSelection, Joined, Selection, Views
 from chainer_ext.protocols import Array, Dataset, Indices
-from chainer_ext.sources._selection import ColumnSelection, Joined, Selection, Views
 from chainer_ext.user_code.inspection import Layout
 
 _BARE, _TUPLE = Layout(None), Layout(tuple)

@@ -13,8 +13,8 @@ import numpy
 from chainer import datasets
 
 from chainer_ext import messages
-from chainer_ext.sources._lazy_columns import Frame, UnmaskedRows, unmasked
-from chainer_ext.sources._tables import as_lazy, is_lazy_array, is_table, table_rows
+from chainer_ext.data.columns._lazy_columns import Frame, UnmaskedRows, unmasked
+from chainer_ext.data.columns._tables import as_lazy, is_lazy_array, is_table, table_rows
 
 #: Chainer's wrappers, and the attribute in which each keeps what it wraps.
 _WRAPPERS = {

@@ -10,11 +10,11 @@ from typing import Any
 import numpy
 
 from chainer_ext import checks
-from chainer_ext.batching import check_bounds, gather, is_plain
+from chainer_ext.data.batches import check_bounds, gather, is_plain
+from chainer_ext.data.columns._hdf5 import reduce_hdf5
+from chainer_ext.data.columns._selection import Copies, Selection
+from chainer_ext.data.columns._selectors import SELECTORS
 from chainer_ext.protocols import Array, Example, Indices
-from chainer_ext.sources._columns import SELECTORS
-from chainer_ext.sources._hdf5 import reduce_hdf5
-from chainer_ext.sources._selection import Copies, Selection
 from chainer_ext.user_code.inspection import Layout
 
 _CHUNK_CACHE = 1 << 20  # The bytes of chunks that HDF5 keeps by default.

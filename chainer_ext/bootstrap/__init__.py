@@ -1,3 +1,0 @@
-"""The bootstrap view."""
-
-from chainer_ext.bootstrap._dataset import BootstrapDataset

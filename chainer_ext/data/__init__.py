@@ -1,0 +1,1 @@
+"""Datasets and batches. Nothing here knows of iterators or workers."""

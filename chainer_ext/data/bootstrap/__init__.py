@@ -1,0 +1,3 @@
+"""The bootstrap view."""
+
+from chainer_ext.data.bootstrap._dataset import BootstrapDataset
