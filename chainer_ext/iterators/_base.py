@@ -14,7 +14,6 @@ import numpy
 from chainer_ext import checks, messages
 from chainer_ext.data.columns import as_dataset, is_indexed
 from chainer_ext.data.epochs import EpochGroup
-from chainer_ext.executors import PATIENCE, Executor, WorkerOptions
 from chainer_ext.iterators import _resuming, _snapshot
 from chainer_ext.iterators._arguments import (
     LastBatch,
@@ -28,20 +27,11 @@ from chainer_ext.iterators._arguments import (
 )
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Pipeline
-from chainer_ext.ordering import (
-    BatchSampler,
-    Cursor,
-    EpochKey,
-    EpochPlan,
-    OrderSampler,
-    Span,
-    Step,
-    Task,
-    ordering_for,
-)
+from chainer_ext.loading import EpochKey, EpochPlan, Holdings, Loader, LoadOptions, Span, Task
+from chainer_ext.loading.executors import PATIENCE, Executor, WorkerOptions
+from chainer_ext.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
 from chainer_ext.protocols import Converter, Dataset, Indices, Serializer, T
 from chainer_ext.serializing import is_loading
-from chainer_ext.sources import Holdings, Loader, LoadOptions
 from chainer_ext.systems import new_lock
 from chainer_ext.user_code import randomness
 

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy
 
 from chainer_ext import messages
-from chainer_ext.ordering import Span
+from chainer_ext.loading import BadExample, Failure, Span
 from chainer_ext.protocols import Indices
-from chainer_ext.sources import BadExample, Failure
 
 
 class ErrorLog(NamedTuple):

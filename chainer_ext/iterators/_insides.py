@@ -11,8 +11,8 @@ from chainer_ext.data.columns import is_indexed
 from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators import _snapshot
 from chainer_ext.iterators._base import BaseIterator
+from chainer_ext.loading.reading import Fingerprint, fingerprint
 from chainer_ext.protocols import Array, Communicator
-from chainer_ext.reading import Fingerprint, fingerprint
 
 AnyIterator = TypeVar("AnyIterator", bound=BaseIterator)
 

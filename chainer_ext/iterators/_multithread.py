@@ -5,13 +5,13 @@ from __future__ import annotations
 import chainer
 
 from chainer_ext import checks
-from chainer_ext.executors import Executor, ThreadExecutor
 from chainer_ext.iterators._arguments import LastBatch, OnError, OnResize, Shard
 from chainer_ext.iterators._base import BaseIterator
+from chainer_ext.loading import Loader
+from chainer_ext.loading.executors import Executor, ThreadExecutor
 from chainer_ext.ordering import BatchSampler, OrderSampler
 from chainer_ext.protocols import Converter, Dataset, Serializer
 from chainer_ext.serializing import is_loading
-from chainer_ext.sources import Loader
 from chainer_ext.systems import system
 
 

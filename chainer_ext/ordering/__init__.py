@@ -13,5 +13,4 @@ from chainer_ext.ordering._samplers import (
 )
 from chainer_ext.ordering._settings import comparable, setting_names
 from chainer_ext.ordering._spares import most_spares, with_spares
-from chainer_ext.ordering._task import EpochKey, EpochPlan, Span, Task
 from chainer_ext.ordering._weighted import WeightedOrderSampler

@@ -6,7 +6,7 @@ import math
 
 import numpy
 
-from chainer_ext.ordering._task import Span
+from chainer_ext.loading._task import Span
 from chainer_ext.user_code import randomness
 
 _GOLDEN = (math.sqrt(5) - 1) / 2

@@ -8,6 +8,7 @@ import numpy
 
 from chainer_ext.data.packed._format import Origin
 from chainer_ext.iterators import ErrorLog
+from chainer_ext.loading.reading import Reader, sample, workers_for
 from chainer_ext.messages import progress_bar
 from chainer_ext.packed._chunks import encode, size_of
 from chainer_ext.packed._comparison import Comparison
@@ -15,7 +16,6 @@ from chainer_ext.packed._origins import sketch
 from chainer_ext.packed._packer import Packer
 from chainer_ext.packed._values import plain_copy
 from chainer_ext.protocols import Dataset, Indices
-from chainer_ext.reading import Reader, sample, workers_for
 
 # The batches decide a dataset's random draws, which a stored pack is compared with. So the rule for
 # their sizes must stay as it is.

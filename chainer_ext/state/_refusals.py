@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from chainer_ext.iterators import fingerprint_of, ordering_kind, sampler_of
-from chainer_ext.reading import Fingerprint, difference
+from chainer_ext.loading.reading import Fingerprint, difference
 from chainer_ext.state._inventory import Inventory
 from chainer_ext.state._settings import PRESENT
 

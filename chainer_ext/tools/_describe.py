@@ -10,9 +10,9 @@ import numpy
 
 from chainer_ext import checks, messages
 from chainer_ext.data.columns import as_dataset, is_indexed
+from chainer_ext.loading.reading import Reader, workers_for
 from chainer_ext.messages import progress_bar
 from chainer_ext.protocols import Dataset, Indices
-from chainer_ext.reading import Reader, workers_for
 from chainer_ext.tools._fields import Tally
 from chainer_ext.tools._plot import plot
 from chainer_ext.tools._values import Value, values_of

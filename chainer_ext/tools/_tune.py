@@ -15,8 +15,8 @@ from chainer_ext import checks
 from chainer_ext.data.batches import concat_examples
 from chainer_ext.data.columns import as_dataset
 from chainer_ext.iterators import MultiprocessIterator, MultithreadIterator, Options, SerialIterator
+from chainer_ext.loading.reading import Summary, summaries_differ, summarize
 from chainer_ext.messages import progress_bar
-from chainer_ext.reading import Summary, summaries_differ, summarize
 from chainer_ext.systems import system
 from chainer_ext.user_code.randomness import globals_kept
 

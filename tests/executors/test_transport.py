@@ -16,11 +16,10 @@ from hypothesis.extra import numpy as arrays
 from support import Computed, Multiprocess, Serial, assert_same, flat
 
 import chainer_ext
-from chainer_ext.executors.processes import _child
-from chainer_ext.executors.processes._buffers import BufferWriter
-from chainer_ext.executors.processes._codec import decode
-from chainer_ext.ordering import EpochKey, Span, Task
-from chainer_ext.sources import Loader, LoadOptions
+from chainer_ext.loading import EpochKey, Loader, LoadOptions, Span, Task
+from chainer_ext.loading.executors.processes import _child
+from chainer_ext.loading.executors.processes._buffers import BufferWriter
+from chainer_ext.loading.executors.processes._codec import decode
 from chainer_ext.user_code.calling import Config
 from chainer_ext.user_code.inspection import Layout, nests
 
@@ -242,7 +241,7 @@ def test_500_resets_keep_the_same_workers():
 
 def test_memory_in_flight_is_bounded_with_many_workers(monkeypatch):
     size = 2**20
-    monkeypatch.setattr("chainer_ext.executors.processes._executor._BUDGET", 5 * size)
+    monkeypatch.setattr("chainer_ext.loading.executors.processes._executor._BUDGET", 5 * size)
     with Multiprocess(Computed(99, lambda i: numpy.zeros(size, "u1")), 1, n_processes=64) as it:
         for _ in range(12):
             it.next()

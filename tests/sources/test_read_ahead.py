@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import Serial, assert_same, load, save
 
 from chainer_ext import concat_examples, pack
-from chainer_ext.sources import _read_ahead
+from chainer_ext.loading import _read_ahead
 
 ROWS = [(numpy.arange(i % 7, dtype="i4") + i, numpy.full((i % 3, 2), i, "f"), i) for i in range(60)]
 WHOLE = pack(iter(ROWS), seed=0)

@@ -13,8 +13,8 @@ from chainer_ext.data.bootstrap._split import Split, Table, checked_rows
 from chainer_ext.data.bootstrap._units import Groups, Units
 from chainer_ext.data.columns import Labels
 from chainer_ext.data.epochs import BatchedDataset, EpochDataset, Prepared
+from chainer_ext.loading import FRESH
 from chainer_ext.protocols import Example, Indices
-from chainer_ext.sources import FRESH
 from chainer_ext.user_code import calling as scopes
 from chainer_ext.user_code import randomness
 from chainer_ext.user_code.calling import Scope, call_user_code

@@ -12,8 +12,8 @@ import numpy
 from chainer_ext import checks, messages
 from chainer_ext.data.columns import SELECTORS, Copies, Selection
 from chainer_ext.data.packed._format import Contents, open_folder
+from chainer_ext.loading import FROZEN
 from chainer_ext.protocols import Array, Example, Indices
-from chainer_ext.sources import FROZEN
 from chainer_ext.user_code.inspection import Layout, nests
 
 

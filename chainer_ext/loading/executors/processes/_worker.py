@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from multiprocessing.process import BaseProcess
 
-from chainer_ext.executors.processes import _child
-from chainer_ext.executors.processes._buffers import BufferPool
-from chainer_ext.executors.processes._shipping import JobFile
-from chainer_ext.executors.processes._signals import SignalHold
-from chainer_ext.ordering import Task
-from chainer_ext.sources import Loader
+from chainer_ext.loading import Loader, Task
+from chainer_ext.loading.executors.processes import _child
+from chainer_ext.loading.executors.processes._buffers import BufferPool
+from chainer_ext.loading.executors.processes._shipping import JobFile
+from chainer_ext.loading.executors.processes._signals import SignalHold
 from chainer_ext.systems import system
 
 

@@ -16,7 +16,7 @@ import chainer
 from chainer_ext import messages
 from chainer_ext.data.batches import is_gpu_array
 from chainer_ext.data.epochs import is_indexable
-from chainer_ext.sources import Holdings
+from chainer_ext.loading import Holdings
 from chainer_ext.systems import system
 from chainer_ext.user_code import inspection as objects
 

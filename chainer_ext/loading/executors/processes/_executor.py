@@ -15,21 +15,20 @@ from collections import deque
 from collections.abc import Callable
 
 from chainer_ext import messages
-from chainer_ext.executors._executor import (
+from chainer_ext.loading import Loader, Result, Task
+from chainer_ext.loading.executors._executor import (
     FINALIZED,
     PATIENCE,
     TICK,
     PrefetchingExecutor,
     warn_of_stall,
 )
-from chainer_ext.executors.processes._buffers import MAX_HELD, Leases
-from chainer_ext.executors.processes._child import WorkerOptions
-from chainer_ext.executors.processes._codec import decode
-from chainer_ext.executors.processes._shipping import pickle_config
-from chainer_ext.executors.processes._supervisor import Supervisor
-from chainer_ext.executors.processes._worker import Request
-from chainer_ext.ordering import Task
-from chainer_ext.sources import Loader, Result
+from chainer_ext.loading.executors.processes._buffers import MAX_HELD, Leases
+from chainer_ext.loading.executors.processes._child import WorkerOptions
+from chainer_ext.loading.executors.processes._codec import decode
+from chainer_ext.loading.executors.processes._shipping import pickle_config
+from chainer_ext.loading.executors.processes._supervisor import Supervisor
+from chainer_ext.loading.executors.processes._worker import Request
 from chainer_ext.systems import system
 from chainer_ext.user_code.calling import Config
 

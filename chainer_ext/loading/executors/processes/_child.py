@@ -18,15 +18,14 @@ from typing import Any, NamedTuple
 import threadpoolctl
 
 from chainer_ext import messages
-from chainer_ext.executors.processes import _sharing
-from chainer_ext.executors.processes._buffers import BufferWriter
-from chainer_ext.executors.processes._codec import ResultPickler
-from chainer_ext.executors.processes._errors import Portable
-from chainer_ext.executors.processes._shipping import JobFile
-from chainer_ext.executors.processes._signals import SignalHold
-from chainer_ext.executors.processes._stacking_sink import StackingSink
-from chainer_ext.ordering import Task
-from chainer_ext.sources import Loader, Result
+from chainer_ext.loading import Loader, Result, Task
+from chainer_ext.loading.executors.processes import _sharing
+from chainer_ext.loading.executors.processes._buffers import BufferWriter
+from chainer_ext.loading.executors.processes._codec import ResultPickler
+from chainer_ext.loading.executors.processes._errors import Portable
+from chainer_ext.loading.executors.processes._shipping import JobFile
+from chainer_ext.loading.executors.processes._signals import SignalHold
+from chainer_ext.loading.executors.processes._stacking_sink import StackingSink
 from chainer_ext.systems import system
 from chainer_ext.user_code import calling as scopes
 from chainer_ext.user_code.randomness import libraries

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy
 
 from chainer_ext import checks
-from chainer_ext.executors import Executor, ProcessExecutor, WorkerOptions, objection
-from chainer_ext.ordering import EpochKey, Span, Task
+from chainer_ext.loading import BadExample, EpochKey, Holdings, Loader, LoadOptions, Span, Task
+from chainer_ext.loading.executors import Executor, ProcessExecutor, WorkerOptions, objection
 from chainer_ext.protocols import Converter, Dataset, Example, Indices
-from chainer_ext.sources import BadExample, Holdings, Loader, LoadOptions
 from chainer_ext.systems import system
 from chainer_ext.user_code.calling import background
 

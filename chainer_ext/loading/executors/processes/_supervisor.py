@@ -18,11 +18,11 @@ import pickle
 import time
 from typing import Any
 
-from chainer_ext.executors._executor import GRACE, PATIENCE, TICK
-from chainer_ext.executors.processes import _child
-from chainer_ext.executors.processes._shipping import or_fork
-from chainer_ext.executors.processes._worker import Request, Worker, describe_exit, stop
-from chainer_ext.sources import Loader
+from chainer_ext.loading import Loader
+from chainer_ext.loading.executors._executor import GRACE, PATIENCE, TICK
+from chainer_ext.loading.executors.processes import _child
+from chainer_ext.loading.executors.processes._shipping import or_fork
+from chainer_ext.loading.executors.processes._worker import Request, Worker, describe_exit, stop
 from chainer_ext.systems import system
 
 #: What multiprocessing reports of a worker whose fork server has died.

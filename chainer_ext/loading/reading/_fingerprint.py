@@ -12,11 +12,11 @@ import numpy
 from chainer_ext.data.batches import Ragged
 from chainer_ext.data.columns import select
 from chainer_ext.data.epochs import EpochGroup
-from chainer_ext.executors import WorkerOptions
+from chainer_ext.loading import Holdings
+from chainer_ext.loading.executors import WorkerOptions
+from chainer_ext.loading.reading._reader import Reader
+from chainer_ext.loading.reading._summaries import Summary, summaries_differ, summarize
 from chainer_ext.protocols import Converter, Dataset, Indices
-from chainer_ext.reading._reader import Reader
-from chainer_ext.reading._summaries import Summary, summaries_differ, summarize
-from chainer_ext.sources import Holdings
 
 _EXAMPLES = 16
 #: Columns are quick to read, so many more of their rows count: so many, or so many bytes.

@@ -8,10 +8,9 @@ import numpy
 
 from chainer_ext.data.batches import Stacker
 from chainer_ext.data.columns import Selection
-from chainer_ext.executors.processes._codec import ResultPickler
-from chainer_ext.ordering import Task
+from chainer_ext.loading import Loader, Sink, Task
+from chainer_ext.loading.executors.processes._codec import ResultPickler
 from chainer_ext.protocols import Example
-from chainer_ext.sources import Loader, Sink
 from chainer_ext.user_code import inspection as objects
 
 

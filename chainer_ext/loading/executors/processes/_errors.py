@@ -8,7 +8,7 @@ import pickle
 import traceback
 from typing import Any
 
-from chainer_ext.executors.processes import _shipping
+from chainer_ext.loading.executors.processes import _shipping
 
 
 class WorkerTraceback(Exception):

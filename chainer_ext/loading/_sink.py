@@ -9,7 +9,7 @@ import numpy
 
 from chainer_ext.data.batches import AnyBatch, Columns, Stacker
 from chainer_ext.data.columns._selection import Selection
-from chainer_ext.ordering import EpochKey, Span, Task
+from chainer_ext.loading._task import EpochKey, Span, Task
 from chainer_ext.protocols import Example
 from chainer_ext.user_code.calling import Scope
 from chainer_ext.user_code.inspection import copy_example

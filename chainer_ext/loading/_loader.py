@@ -17,11 +17,9 @@ from chainer_ext.data.batches import (
     join_columns,
 )
 from chainer_ext.data.columns._selectors import plain_arrays, select
-from chainer_ext.ordering import Task
-from chainer_ext.protocols import Converter, Dataset, Example, Indices
-from chainer_ext.sources._holdings import Holdings
-from chainer_ext.sources._sink import BadExample, Failure, FreshSink, Result, Sink
-from chainer_ext.sources._sources import (
+from chainer_ext.loading._held_objects import Holdings
+from chainer_ext.loading._sink import BadExample, Failure, FreshSink, Result, Sink
+from chainer_ext.loading._sources import (
     DirectSource,
     Source,
     is_stored,
@@ -29,6 +27,8 @@ from chainer_ext.sources._sources import (
     source_for,
     with_note,
 )
+from chainer_ext.loading._task import Task
+from chainer_ext.protocols import Converter, Dataset, Example, Indices
 from chainer_ext.user_code.calling import call_user_code
 from chainer_ext.user_code.inspection import Layout
 

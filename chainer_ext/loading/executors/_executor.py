@@ -14,8 +14,7 @@ from itertools import islice
 
 import chainer
 
-from chainer_ext.ordering import Task
-from chainer_ext.sources import Loader, ReadAhead, Result
+from chainer_ext.loading import Loader, ReadAhead, Result, Task
 from chainer_ext.user_code.calling import Config
 
 TICK = 0.1  # Seconds between looks at what raises no event.

@@ -18,10 +18,10 @@ import chainer
 
 from chainer_ext.data.batches import Batch, Column, Columns, ConvertedBatch, Ragged, join_columns
 from chainer_ext.data.columns._selectors import select
-from chainer_ext.ordering import EpochPlan, Span, Task
+from chainer_ext.loading._loader import Loader
+from chainer_ext.loading._sink import Result
+from chainer_ext.loading._task import EpochPlan, Span, Task
 from chainer_ext.protocols import Example
-from chainer_ext.sources._loader import Loader
-from chainer_ext.sources._sink import Result
 from chainer_ext.user_code.inspection import Layout
 
 #: The types of dataset whose values never change.

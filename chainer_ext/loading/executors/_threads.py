@@ -16,7 +16,8 @@ import weakref
 from collections import deque
 from queue import SimpleQueue
 
-from chainer_ext.executors._executor import (
+from chainer_ext.loading import Loader, Result, Task
+from chainer_ext.loading.executors._executor import (
     FINALIZED,
     GRACE,
     PATIENCE,
@@ -24,9 +25,7 @@ from chainer_ext.executors._executor import (
     PrefetchingExecutor,
     warn_of_stall,
 )
-from chainer_ext.executors._shared_sink import SharedSink
-from chainer_ext.ordering import Task
-from chainer_ext.sources import Loader, Result
+from chainer_ext.loading.executors._shared_sink import SharedSink
 from chainer_ext.user_code import calling as scopes
 from chainer_ext.user_code.calling import Config, background
 

@@ -18,11 +18,11 @@ from typing import Any
 import numpy
 import numpy.ma
 
-from chainer_ext.executors.processes import _shipping
-from chainer_ext.executors.processes._buffers import BufferWriter
-from chainer_ext.executors.processes._errors import Portable
+from chainer_ext.loading import Failure
+from chainer_ext.loading.executors.processes import _shipping
+from chainer_ext.loading.executors.processes._buffers import BufferWriter
+from chainer_ext.loading.executors.processes._errors import Portable
 from chainer_ext.protocols import Array
-from chainer_ext.sources import Failure
 
 #: Smaller arrays travel inside the pickle, so that keeping some labels pins no buffer.
 _SMALL = 4096

@@ -6,9 +6,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
-from chainer_ext.ordering import Span, Task
+from chainer_ext.loading import Claims, Loader, Sink, Span, Task
 from chainer_ext.protocols import Example
-from chainer_ext.sources import Claims, Loader, Sink
 from chainer_ext.user_code.calling import Scope
 
 #: The key of a span's scope and an offset in that span. Places sort in the order of the batch.

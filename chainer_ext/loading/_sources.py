@@ -9,9 +9,9 @@ import chainer
 import numpy
 
 from chainer_ext import messages
-from chainer_ext.ordering import Span, Task
+from chainer_ext.loading._sink import BadExample, Claims, Failure, Sink
+from chainer_ext.loading._task import Span, Task
 from chainer_ext.protocols import Dataset, Example, Indices
-from chainer_ext.sources._sink import BadExample, Claims, Failure, Sink
 from chainer_ext.user_code.calling import Scope, call_user_code
 from chainer_ext.user_code.randomness import HeldGenerators
 
