@@ -54,7 +54,7 @@ _NAMES = {
         ToggleableShufflingMultiprocessIterator
         ToggleableShufflingMultithreadIterator
         ToggleableShufflingSerialIterator""",
-    "ordering": """BlockShuffleOrderSampler BucketOrderSampler BufferShuffleOrderSampler
+    "iterators.ordering": """BlockShuffleOrderSampler BucketOrderSampler BufferShuffleOrderSampler
         LengthBatchSampler WeightedOrderSampler""",
     "data.packed": "PackedDataset",
     "packed": "pack",
@@ -82,7 +82,7 @@ if TYPE_CHECKING:
         ToggleableShufflingSerialIterator,
         make_iterators,
     )
-    from chainer_ext.ordering import (
+    from chainer_ext.iterators.ordering import (
         BlockShuffleOrderSampler,
         BucketOrderSampler,
         BufferShuffleOrderSampler,

@@ -9,7 +9,7 @@ import chainer
 
 from chainer_ext import checks, messages
 from chainer_ext.data.epochs import EpochGroup
-from chainer_ext.ordering import (
+from chainer_ext.iterators.ordering import (
     BatchSampler,
     LengthBatchSampler,
     OrderSampler,

@@ -27,9 +27,9 @@ from chainer_ext.iterators._arguments import (
 )
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Pipeline
+from chainer_ext.iterators.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
 from chainer_ext.loading import EpochKey, EpochPlan, Holdings, Loader, LoadOptions, Span, Task
 from chainer_ext.loading.executors import PATIENCE, Executor, WorkerOptions
-from chainer_ext.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
 from chainer_ext.protocols import Converter, Dataset, Indices, Serializer, T
 from chainer_ext.serializing import is_loading
 from chainer_ext.systems import new_lock

@@ -12,7 +12,7 @@ from chainer_ext.iterators._base import BaseIterator
 from chainer_ext.iterators._multiprocess import MultiprocessIterator
 from chainer_ext.iterators._multithread import MultithreadIterator
 from chainer_ext.iterators._serial import SerialIterator
-from chainer_ext.ordering import BatchSampler, OrderSampler
+from chainer_ext.iterators.ordering import BatchSampler, OrderSampler
 from chainer_ext.protocols import Dataset
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ import chainer
 from chainer_ext import checks
 from chainer_ext.iterators._arguments import LastBatch, OnError, OnResize, Shard, StartMethod
 from chainer_ext.iterators._base import BaseIterator
+from chainer_ext.iterators.ordering import BatchSampler, OrderSampler
 from chainer_ext.loading import Holdings, Loader
 from chainer_ext.loading.executors import Executor, ProcessExecutor, WorkerOptions, objection
-from chainer_ext.ordering import BatchSampler, OrderSampler
 from chainer_ext.protocols import Converter, Dataset
 from chainer_ext.systems import system
 

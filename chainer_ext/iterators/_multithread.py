@@ -7,9 +7,9 @@ import chainer
 from chainer_ext import checks
 from chainer_ext.iterators._arguments import LastBatch, OnError, OnResize, Shard
 from chainer_ext.iterators._base import BaseIterator
+from chainer_ext.iterators.ordering import BatchSampler, OrderSampler
 from chainer_ext.loading import Loader
 from chainer_ext.loading.executors import Executor, ThreadExecutor
-from chainer_ext.ordering import BatchSampler, OrderSampler
 from chainer_ext.protocols import Converter, Dataset, Serializer
 from chainer_ext.serializing import is_loading
 from chainer_ext.systems import system

@@ -24,9 +24,9 @@ import numpy
 
 from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators._error_log import ErrorLog, give_up, served_indices
+from chainer_ext.iterators.ordering import Cursor, Planner, Step, most_spares, with_spares
 from chainer_ext.loading import Result, Span, Task
 from chainer_ext.loading.executors import Executor
-from chainer_ext.ordering import Cursor, Planner, Step, most_spares, with_spares
 
 _SPARES = 4  # Sent with each example at first. A task that needs more is run again.
 

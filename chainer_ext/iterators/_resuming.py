@@ -12,7 +12,7 @@ from chainer.serializers import npz
 from chainer_ext import messages
 from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators._snapshot import Snapshot, damaged
-from chainer_ext.ordering import Cursor, Planner
+from chainer_ext.iterators.ordering import Cursor, Planner
 from chainer_ext.protocols import Serializer, T
 from chainer_ext.user_code import inspection as objects
 from chainer_ext.user_code import randomness

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from chainer_ext.iterators.ordering import Cursor
 from chainer_ext.loading import EpochKey, EpochPlan
-from chainer_ext.ordering import Cursor
 from chainer_ext.protocols import Array, Indices, Serializer
 
 FORMAT = 3

@@ -17,7 +17,7 @@ import numpy
 
 from chainer_ext import messages
 from chainer_ext.iterators import sampler_of, unwrap
-from chainer_ext.ordering import comparable, setting_names
+from chainer_ext.iterators.ordering import comparable, setting_names
 from chainer_ext.state import _hooks
 from chainer_ext.state._format import CheckpointData
 from chainer_ext.state._inventory import Inventory

@@ -7,7 +7,7 @@ import pytest
 from support import Computed, Serial, flat, load, save, take
 
 import chainer_ext
-from chainer_ext.ordering import _orders
+from chainer_ext.iterators.ordering import _orders
 
 pytestmark = pytest.mark.filterwarnings("ignore:example")
 

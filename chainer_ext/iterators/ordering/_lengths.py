@@ -8,8 +8,8 @@ import numpy
 from numpy.typing import ArrayLike
 
 from chainer_ext import checks, messages
-from chainer_ext.ordering._cursor import Batches
-from chainer_ext.ordering._samplers import SizedSampler
+from chainer_ext.iterators.ordering._cursor import Batches
+from chainer_ext.iterators.ordering._samplers import SizedSampler
 from chainer_ext.protocols import Array, Indices
 
 _BUCKET = 1.04  # Lengths within this ratio count as alike, which pads about 2%.

@@ -10,11 +10,11 @@ import numpy
 from numpy.typing import ArrayLike
 
 from chainer_ext import messages
+from chainer_ext.iterators.ordering._cursor import Batches, Cursor
+from chainer_ext.iterators.ordering._lengths import LengthBatchSampler
+from chainer_ext.iterators.ordering._orders import Ordering, call_sampler, permute
+from chainer_ext.iterators.ordering._settings import stamp
 from chainer_ext.loading._task import EpochPlan
-from chainer_ext.ordering._cursor import Batches, Cursor
-from chainer_ext.ordering._lengths import LengthBatchSampler
-from chainer_ext.ordering._orders import Ordering, call_sampler, permute
-from chainer_ext.ordering._settings import stamp
 from chainer_ext.protocols import Array, Indices
 
 BatchSampler = Union[Sequence[ArrayLike], Callable[[int, bool], Iterable[ArrayLike]]]

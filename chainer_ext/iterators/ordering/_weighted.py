@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from chainer_ext import checks, messages
 from chainer_ext.data.columns._labels import Labels
-from chainer_ext.ordering._samplers import SizedSampler
+from chainer_ext.iterators.ordering._samplers import SizedSampler
 from chainer_ext.protocols import Array, Indices, Serializer
 from chainer_ext.serializing import is_loading
 

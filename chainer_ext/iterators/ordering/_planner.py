@@ -8,9 +8,9 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from chainer_ext import checks
+from chainer_ext.iterators.ordering._cursor import Cursor
+from chainer_ext.iterators.ordering._orders import Ordering
 from chainer_ext.loading._task import EpochPlan, Span
-from chainer_ext.ordering._cursor import Cursor
-from chainer_ext.ordering._orders import Ordering
 
 
 class Step(NamedTuple):

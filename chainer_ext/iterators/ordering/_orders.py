@@ -10,9 +10,9 @@ import numpy
 from numpy.typing import ArrayLike
 
 from chainer_ext import checks, messages
+from chainer_ext.iterators.ordering._cursor import Cursor
+from chainer_ext.iterators.ordering._settings import setting_names, stamp
 from chainer_ext.loading._task import EpochPlan
-from chainer_ext.ordering._cursor import Cursor
-from chainer_ext.ordering._settings import setting_names, stamp
 from chainer_ext.protocols import Indices, T
 from chainer_ext.user_code import calling as scopes
 from chainer_ext.user_code import randomness
