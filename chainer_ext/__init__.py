@@ -48,7 +48,7 @@ __all__ = [
 _NAMES = {
     "data.batches": "concat_examples unwrap_batch",
     "data.bootstrap": "BootstrapDataset",
-    "checkpoint": "Checkpoint LoopCheckpoint",
+    "training.checkpoint": "Checkpoint LoopCheckpoint load_weights",
     "data.epochs": "BatchedDataset EpochDataset",
     "iterators": """MultiprocessIterator MultithreadIterator SerialIterator make_iterators
         ToggleableShufflingMultiprocessIterator
@@ -59,7 +59,6 @@ _NAMES = {
     "data.packed": "PackedDataset",
     "packed": "pack",
     "user_code.calling": "current_rng",
-    "state": "load_weights",
     "tools": "describe predict tune",
     "training": """AnyTrigger EpochCounter Evaluator ExponentialIntervalTrigger LoaderReport
         ShufflingEnabler""",
@@ -68,7 +67,6 @@ _FOLDERS = {name: folder for folder in _NAMES for name in _NAMES[folder].split()
 
 TYPE_CHECKING = False  # Importing `typing` would cost more than the whole hook.
 if TYPE_CHECKING:
-    from chainer_ext.checkpoint import Checkpoint, LoopCheckpoint
     from chainer_ext.data.batches import concat_examples, unwrap_batch
     from chainer_ext.data.bootstrap import BootstrapDataset
     from chainer_ext.data.epochs import BatchedDataset, EpochDataset
@@ -90,7 +88,6 @@ if TYPE_CHECKING:
         WeightedOrderSampler,
     )
     from chainer_ext.packed import pack
-    from chainer_ext.state import load_weights
     from chainer_ext.tools import describe, predict, tune
     from chainer_ext.training import (
         AnyTrigger,
@@ -100,6 +97,7 @@ if TYPE_CHECKING:
         LoaderReport,
         ShufflingEnabler,
     )
+    from chainer_ext.training.checkpoint import Checkpoint, LoopCheckpoint, load_weights
     from chainer_ext.user_code.calling import current_rng
 else:
 

@@ -14,7 +14,7 @@ import pytest
 from small_runs import Interruption, script, train
 from support import ROOT, run, run_ranks, write_script
 
-from chainer_ext.state import _signal_catcher
+from chainer_ext.training.checkpoint import _signal_catcher
 
 HERE = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
 OTHER_RUN = "import sys, small_runs as s; s.train(s.script(sys.argv[1]))"
@@ -82,8 +82,8 @@ def test_the_last_checkpoint_without_a_nan_is_kept_also_after_a_resume(tmp_path)
 def test_a_later_second_signal_ends_a_stuck_run(tmp_path):
     assert _signal_catcher._ECHO == 5
     code = """if True:
-        import time, small_runs, chainer_ext.state
-        chainer_ext.state._signal_catcher._ECHO = 1
+        import time, small_runs, chainer_ext.training.checkpoint
+        chainer_ext.training.checkpoint._signal_catcher._ECHO = 1
         small_runs.train(small_runs.script("."), look=lambda _: print(flush=True) or time.sleep(99))
     """
     with subprocess.Popen(

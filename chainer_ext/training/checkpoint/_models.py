@@ -12,9 +12,9 @@ import numpy
 
 from chainer_ext.data.batches import send
 from chainer_ext.protocols import Serializer
-from chainer_ext.state._format import CheckpointData
-from chainer_ext.state._inventory import Inventory
-from chainer_ext.state._serializers import Entries
+from chainer_ext.training.checkpoint._format import CheckpointData
+from chainer_ext.training.checkpoint._inventory import Inventory
+from chainer_ext.training.checkpoint._serializers import Entries
 from chainer_ext.user_code.inspection import nests
 
 

@@ -11,7 +11,7 @@ import numpy
 
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import is_loading
-from chainer_ext.state import _plain
+from chainer_ext.training.checkpoint import _plain
 from chainer_ext.user_code import inspection as objects
 from chainer_ext.user_code import randomness
 

@@ -18,8 +18,8 @@ import chainer
 import numpy
 
 from chainer_ext import messages
-from chainer_ext.state._inventory import Inventory
-from chainer_ext.state._settings import hyperparameters
+from chainer_ext.training.checkpoint._inventory import Inventory
+from chainer_ext.training.checkpoint._settings import hyperparameters
 
 _GROUPS = 8  # The parameters are dealt into so many groups, each of which gives two numbers.
 _HOOK = "chainer_ext_self_check"

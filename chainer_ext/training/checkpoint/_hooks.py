@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from chainer import optimizer_hooks
 
-from chainer_ext.state._inventory import Inventory
+from chainer_ext.training.checkpoint._inventory import Inventory
 
 
 class Hook(NamedTuple):

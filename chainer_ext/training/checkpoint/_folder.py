@@ -8,10 +8,10 @@ from pathlib import Path
 
 from chainer_ext import messages
 from chainer_ext.protocols import Communicator, from_all_ranks
-from chainer_ext.state import _format
-from chainer_ext.state._format import CheckpointData, CheckpointName
-from chainer_ext.state._retention import Marks
 from chainer_ext.systems import locked, replace, system
+from chainer_ext.training.checkpoint import _format
+from chainer_ext.training.checkpoint._format import CheckpointData, CheckpointName
+from chainer_ext.training.checkpoint._retention import Marks
 from chainer_ext.user_code import randomness
 
 

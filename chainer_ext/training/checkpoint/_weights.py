@@ -11,10 +11,10 @@ import chainer
 from chainer.serializers import npz
 
 from chainer_ext import messages
-from chainer_ext.state import _format, _models
-from chainer_ext.state._folder import CheckpointFolder
-from chainer_ext.state._format import CheckpointData
-from chainer_ext.state._serializers import Entries
+from chainer_ext.training.checkpoint import _format, _models
+from chainer_ext.training.checkpoint._folder import CheckpointFolder
+from chainer_ext.training.checkpoint._format import CheckpointData
+from chainer_ext.training.checkpoint._serializers import Entries
 
 _MODELS = "updater/model:"
 _SHOWN = 20

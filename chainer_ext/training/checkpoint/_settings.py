@@ -18,9 +18,9 @@ import numpy
 from chainer_ext import messages
 from chainer_ext.iterators import sampler_of, unwrap
 from chainer_ext.iterators.ordering import comparable, setting_names
-from chainer_ext.state import _hooks
-from chainer_ext.state._format import CheckpointData
-from chainer_ext.state._inventory import Inventory
+from chainer_ext.training.checkpoint import _hooks
+from chainer_ext.training.checkpoint._format import CheckpointData
+from chainer_ext.training.checkpoint._inventory import Inventory
 
 #: The name of a NumPy dtype, which decides promotion, or None; and a value as JSON holds it.
 Value = list[Any]

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import chainer
 
-from chainer_ext.checkpoint._arguments import Extra, Triggers
 from chainer_ext.protocols import Serializer
-from chainer_ext.state import Inventory, Root
 from chainer_ext.training import Trainer, iterators_of
+from chainer_ext.training.checkpoint._arguments import Extra, Triggers
+from chainer_ext.training.checkpoint._inventory import Inventory, Root
 
 
 def inventory_of(

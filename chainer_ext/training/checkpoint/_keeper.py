@@ -19,16 +19,16 @@ from typing import Any, NamedTuple
 from chainer_ext import messages
 from chainer_ext.iterators import revive, unwrap
 from chainer_ext.protocols import Communicator, from_all_ranks
-from chainer_ext.state import _models, _refusals
-from chainer_ext.state._folder import CheckpointFolder
-from chainer_ext.state._format import FORMAT, CheckpointData, CheckpointName
-from chainer_ext.state._inventory import Inventory
-from chainer_ext.state._parts import StateCopy
-from chainer_ext.state._refusals import Definition, Permissions
-from chainer_ext.state._retention import Marks
-from chainer_ext.state._run_state import RunState
-from chainer_ext.state._self_check import SelfCheck
-from chainer_ext.state._signal_catcher import SignalCatcher
+from chainer_ext.training.checkpoint import _models, _refusals
+from chainer_ext.training.checkpoint._folder import CheckpointFolder
+from chainer_ext.training.checkpoint._format import FORMAT, CheckpointData, CheckpointName
+from chainer_ext.training.checkpoint._inventory import Inventory
+from chainer_ext.training.checkpoint._parts import StateCopy
+from chainer_ext.training.checkpoint._refusals import Definition, Permissions
+from chainer_ext.training.checkpoint._retention import Marks
+from chainer_ext.training.checkpoint._run_state import RunState
+from chainer_ext.training.checkpoint._self_check import SelfCheck
+from chainer_ext.training.checkpoint._signal_catcher import SignalCatcher
 from chainer_ext.user_code import randomness
 
 

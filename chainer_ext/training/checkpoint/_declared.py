@@ -8,8 +8,8 @@ import chainer
 
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import is_loading
-from chainer_ext.state import _plain
-from chainer_ext.state._serializers import Copier
+from chainer_ext.training.checkpoint import _plain
+from chainer_ext.training.checkpoint._serializers import Copier
 from chainer_ext.user_code import randomness
 
 

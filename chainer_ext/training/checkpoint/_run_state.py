@@ -24,16 +24,16 @@ import numpy
 
 from chainer_ext import messages
 from chainer_ext.iterators import ordering_kind, restart_epoch, unwrap
-from chainer_ext.state import _models, _parts
-from chainer_ext.state._attributes import Numbers
-from chainer_ext.state._finding import HELD_LINK, PartFinder
-from chainer_ext.state._format import CheckpointData
-from chainer_ext.state._inventory import Inventory
-from chainer_ext.state._known_types import Moment, known
-from chainer_ext.state._matching import Identity, match
-from chainer_ext.state._parts import Part, StateCopy
-from chainer_ext.state._serializers import Entries, Restorer, Saver, on_host
-from chainer_ext.state._settings import Settings
+from chainer_ext.training.checkpoint import _models, _parts
+from chainer_ext.training.checkpoint._attributes import Numbers
+from chainer_ext.training.checkpoint._finding import HELD_LINK, PartFinder
+from chainer_ext.training.checkpoint._format import CheckpointData
+from chainer_ext.training.checkpoint._inventory import Inventory
+from chainer_ext.training.checkpoint._known_types import Moment, known
+from chainer_ext.training.checkpoint._matching import Identity, match
+from chainer_ext.training.checkpoint._parts import Part, StateCopy
+from chainer_ext.training.checkpoint._serializers import Entries, Restorer, Saver, on_host
+from chainer_ext.training.checkpoint._settings import Settings
 from chainer_ext.user_code import randomness
 
 _SHOWN = 20

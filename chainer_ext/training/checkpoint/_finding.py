@@ -10,12 +10,12 @@ import chainer
 
 from chainer_ext.data.epochs import EpochDataset, EpochGroup
 from chainer_ext.iterators import sampler_of
-from chainer_ext.state import _models
-from chainer_ext.state._attributes import Numbers, held_state, lacks_serialize
-from chainer_ext.state._inventory import Inventory, Root
-from chainer_ext.state._known_types import UNKNOWN, known, subject_of
-from chainer_ext.state._matching import Identity
-from chainer_ext.state._parts import Part
+from chainer_ext.training.checkpoint import _models
+from chainer_ext.training.checkpoint._attributes import Numbers, held_state, lacks_serialize
+from chainer_ext.training.checkpoint._inventory import Inventory, Root
+from chainer_ext.training.checkpoint._known_types import UNKNOWN, known, subject_of
+from chainer_ext.training.checkpoint._matching import Identity
+from chainer_ext.training.checkpoint._parts import Part
 from chainer_ext.user_code import inspection as objects
 from chainer_ext.user_code import randomness
 from chainer_ext.user_code.inspection import Found

@@ -18,12 +18,14 @@ from typing import Any
 import chainer
 
 from chainer_ext import checks
-from chainer_ext.checkpoint._arguments import Extra, Triggers, When, numbers_of
-from chainer_ext.checkpoint._trainers_inventory import inventory_of
 from chainer_ext.protocols import Communicator
-from chainer_ext.state import Inventory, Keeper, Permissions, Reasons
 from chainer_ext.systems import system
 from chainer_ext.training import Trainer, timed
+from chainer_ext.training.checkpoint._arguments import Extra, Triggers, When, numbers_of
+from chainer_ext.training.checkpoint._inventory import Inventory
+from chainer_ext.training.checkpoint._keeper import Keeper, Reasons
+from chainer_ext.training.checkpoint._refusals import Permissions
+from chainer_ext.training.checkpoint._trainers_inventory import inventory_of
 
 
 class Checkpoint(chainer.training.Extension):  # type: ignore[misc]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from chainer_ext.iterators import fingerprint_of, ordering_kind, sampler_of
 from chainer_ext.loading.reading import Fingerprint, difference
-from chainer_ext.state._inventory import Inventory
-from chainer_ext.state._settings import PRESENT
+from chainer_ext.training.checkpoint._inventory import Inventory
+from chainer_ext.training.checkpoint._settings import PRESENT
 
 _SHOWN = 12
 _UNSET = "not set"

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import chainer
 
 from chainer_ext.protocols import Serializer
-from chainer_ext.state._attributes import Numbers
-from chainer_ext.state._known_types import Moment, known, serialize_attributes
-from chainer_ext.state._matching import Identity
-from chainer_ext.state._serializers import Copier, Entries, Restorer, on_host
+from chainer_ext.training.checkpoint._attributes import Numbers
+from chainer_ext.training.checkpoint._known_types import Moment, known, serialize_attributes
+from chainer_ext.training.checkpoint._matching import Identity
+from chainer_ext.training.checkpoint._serializers import Copier, Entries, Restorer, on_host
 from chainer_ext.user_code import inspection as objects
 
 

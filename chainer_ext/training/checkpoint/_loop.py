@@ -11,12 +11,14 @@ from typing import Any
 import chainer
 
 from chainer_ext import checks, messages
-from chainer_ext.checkpoint._arguments import Extra, Triggers, When, numbers_of
 from chainer_ext.iterators import unwrap
 from chainer_ext.protocols import Communicator, Serializer
 from chainer_ext.serializing import is_loading
-from chainer_ext.state import Inventory, Keeper, Permissions, Reasons, Root
 from chainer_ext.systems import system
+from chainer_ext.training.checkpoint._arguments import Extra, Triggers, When, numbers_of
+from chainer_ext.training.checkpoint._inventory import Inventory, Root
+from chainer_ext.training.checkpoint._keeper import Keeper, Reasons
+from chainer_ext.training.checkpoint._refusals import Permissions
 
 
 class LoopCheckpoint:

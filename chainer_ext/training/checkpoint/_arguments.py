@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Union
 
 from chainer_ext import messages
-from chainer_ext.state import Reasons, Root, as_serializable
 from chainer_ext.training import Trigger, checked_trigger, scalar
+from chainer_ext.training.checkpoint._declared import as_serializable
+from chainer_ext.training.checkpoint._inventory import Root
+from chainer_ext.training.checkpoint._keeper import Reasons
 
 When = Union[Trigger, tuple[float, str]]
 _NO_REASON = Reasons()
