@@ -57,7 +57,7 @@ _NAMES = {
     "iterators.ordering": """BlockShuffleOrderSampler BucketOrderSampler BufferShuffleOrderSampler
         LengthBatchSampler WeightedOrderSampler""",
     "data.packed": "PackedDataset",
-    "packed": "pack",
+    "tools.pack": "pack",
     "user_code.calling": "current_rng",
     "tools": "describe predict tune",
     "training": """AnyTrigger EpochCounter Evaluator ExponentialIntervalTrigger LoaderReport
@@ -87,8 +87,8 @@ if TYPE_CHECKING:
         LengthBatchSampler,
         WeightedOrderSampler,
     )
-    from chainer_ext.packed import pack
     from chainer_ext.tools import describe, predict, tune
+    from chainer_ext.tools.pack import pack
     from chainer_ext.training import (
         AnyTrigger,
         EpochCounter,

@@ -17,12 +17,12 @@ from chainer_ext.data.packed._format import Origin
 from chainer_ext.loading import Holdings
 from chainer_ext.loading.reading import Reader, summarize, workers_for
 from chainer_ext.messages import progress_bar
-from chainer_ext.packed._chunks import Where, encode, size_of
-from chainer_ext.packed._comparison import Comparison, Difference
-from chainer_ext.packed._origins import sketch
-from chainer_ext.packed._packer import Packer
-from chainer_ext.packed._values import plain_copy
 from chainer_ext.protocols import Example, T
+from chainer_ext.tools.pack._chunks import Where, encode, size_of
+from chainer_ext.tools.pack._comparison import Comparison, Difference
+from chainer_ext.tools.pack._origins import sketch
+from chainer_ext.tools.pack._packer import Packer
+from chainer_ext.tools.pack._values import plain_copy
 from chainer_ext.user_code.calling import Scope, background, call_user_code
 from chainer_ext.user_code.inspection import nests
 from chainer_ext.user_code.randomness import HeldGenerators

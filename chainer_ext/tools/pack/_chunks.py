@@ -12,8 +12,8 @@ import numpy
 
 from chainer_ext import messages
 from chainer_ext.data.packed._format import NUMBERS
-from chainer_ext.packed._values import plain_column, plain_copy
 from chainer_ext.protocols import Array, Example
+from chainer_ext.tools.pack._values import plain_column, plain_copy
 from chainer_ext.user_code.inspection import Layout, nests
 
 #: Names the example in a row of the batch, for an error.

@@ -8,8 +8,8 @@ from typing import Any
 import numpy
 
 from chainer_ext.loading.reading import summaries_differ, summarize
-from chainer_ext.packed._values import plain_copy
 from chainer_ext.protocols import Example
+from chainer_ext.tools.pack._values import plain_copy
 from chainer_ext.user_code.inspection import nests
 
 

@@ -14,13 +14,13 @@ from typing import Union
 from chainer_ext.data.packed import _format
 from chainer_ext.data.packed._dataset import PackedDataset
 from chainer_ext.data.packed._format import Contents, Origin, Record, Version
-from chainer_ext.packed._comparison import Comparison, Difference
-from chainer_ext.packed._folder_packer import FolderPacker, remove_drafts
-from chainer_ext.packed._indexed import IndexedCorpus
-from chainer_ext.packed._origins import sketches_differ
-from chainer_ext.packed._packer import Packer
-from chainer_ext.packed._streams import FileCorpus
 from chainer_ext.systems import locked, replace
+from chainer_ext.tools.pack._comparison import Comparison, Difference
+from chainer_ext.tools.pack._folder_packer import FolderPacker, remove_drafts
+from chainer_ext.tools.pack._indexed import IndexedCorpus
+from chainer_ext.tools.pack._origins import sketches_differ
+from chainer_ext.tools.pack._packer import Packer
+from chainer_ext.tools.pack._streams import FileCorpus
 
 Corpus = Union[IndexedCorpus, FileCorpus]
 

@@ -16,8 +16,8 @@ import numpy
 from chainer_ext.data.packed import _format
 from chainer_ext.data.packed._dataset import PackedDataset
 from chainer_ext.data.packed._format import Record
-from chainer_ext.packed._packer import HEADER, Packer, Written
 from chainer_ext.systems import replace, system
+from chainer_ext.tools.pack._packer import HEADER, Packer, Written
 
 _BUFFER = 1 << 16
 

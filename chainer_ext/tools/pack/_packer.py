@@ -10,9 +10,17 @@ import numpy
 
 from chainer_ext.data.packed._dataset import PackedDataset
 from chainer_ext.data.packed._format import Contents, Field, Record
-from chainer_ext.packed._chunks import NUMBER, Chunk, Where, columns, empty_shapes, unlike, widen
 from chainer_ext.protocols import Array, Example
 from chainer_ext.systems import system
+from chainer_ext.tools.pack._chunks import (
+    NUMBER,
+    Chunk,
+    Where,
+    columns,
+    empty_shapes,
+    unlike,
+    widen,
+)
 from chainer_ext.user_code.inspection import nests
 
 HEADER = 4096  # Bytes kept free for the header of a .npy file, whose shape is known last.

@@ -14,11 +14,11 @@ from chainer_ext import checks, messages
 from chainer_ext.data.columns import as_dataset, is_indexed
 from chainer_ext.data.packed._dataset import PackedDataset
 from chainer_ext.data.packed._format import Version
-from chainer_ext.packed import _cache
-from chainer_ext.packed._indexed import IndexedCorpus
-from chainer_ext.packed._packer import Packer
-from chainer_ext.packed._streams import FileCorpus, StreamCorpus
 from chainer_ext.protocols import Example
+from chainer_ext.tools.pack import _cache
+from chainer_ext.tools.pack._indexed import IndexedCorpus
+from chainer_ext.tools.pack._packer import Packer
+from chainer_ext.tools.pack._streams import FileCorpus, StreamCorpus
 from chainer_ext.user_code import randomness
 
 

@@ -9,9 +9,9 @@ import numpy
 
 from chainer_ext import messages
 from chainer_ext.data.packed._format import Contents, Field, stored_dtype
-from chainer_ext.packed._chunks import NUMBER, Chunk, Where, size_of
 from chainer_ext.protocols import Array, Example
 from chainer_ext.systems import MappedFile, system
+from chainer_ext.tools.pack._chunks import NUMBER, Chunk, Where, size_of
 from chainer_ext.user_code.inspection import Layout, nests
 
 #: By the bytes of a float, how far another machine's rounding may move it: a share of its own size,

@@ -10,12 +10,12 @@ from chainer_ext.data.packed._format import Origin
 from chainer_ext.iterators import ErrorLog
 from chainer_ext.loading.reading import Reader, sample, workers_for
 from chainer_ext.messages import progress_bar
-from chainer_ext.packed._chunks import encode, size_of
-from chainer_ext.packed._comparison import Comparison
-from chainer_ext.packed._origins import sketch
-from chainer_ext.packed._packer import Packer
-from chainer_ext.packed._values import plain_copy
 from chainer_ext.protocols import Dataset, Indices
+from chainer_ext.tools.pack._chunks import encode, size_of
+from chainer_ext.tools.pack._comparison import Comparison
+from chainer_ext.tools.pack._origins import sketch
+from chainer_ext.tools.pack._packer import Packer
+from chainer_ext.tools.pack._values import plain_copy
 
 # The batches decide a dataset's random draws, which a stored pack is compared with. So the rule for
 # their sizes must stay as it is.
