@@ -14,8 +14,7 @@ from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators._snapshot import Snapshot, damaged
 from chainer_ext.iterators.ordering import Cursor, Planner
 from chainer_ext.protocols import Serializer, T
-from chainer_ext.user_code import inspection as objects
-from chainer_ext.user_code import randomness
+from chainer_ext.user_code import inspection, randomness
 from chainer_ext.user_code.randomness import SavedGenerator
 
 
@@ -28,7 +27,7 @@ class StatefulParts:
         if type(sampler) is chainer.iterators.ShuffleOrderSampler:
             sampler = SavedGenerator(sampler._random)  # ChainerMN installs these.
         elif sampler is not None:
-            found = objects.find(sampler, randomness.is_generator, objects.is_part_of_dataset)
+            found = inspection.find(sampler, randomness.is_generator, inspection.is_part_of_dataset)
             readable = [x.value for x in found if not randomness.is_cupys(x.value)]
             self.generators = list(map(SavedGenerator, readable))
         self.sampler = sampler if hasattr(sampler, "serialize") else None

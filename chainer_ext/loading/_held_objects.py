@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from chainer_ext.data.epochs import BOOKKEEPING, EpochDataset, Prepared, is_lasting_part
-from chainer_ext.user_code import inspection as objects
-from chainer_ext.user_code import randomness
+from chainer_ext.user_code import inspection, randomness
 from chainer_ext.user_code.inspection import Found, Imprint
 
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedRandom, io.FileIO)
-_PLAIN = frozenset({dict, list, tuple, *objects.IMMUTABLE})
+_PLAIN = frozenset({dict, list, tuple, *inspection.IMMUTABLE})
 #: An array counts for an edit if it has at most so many bytes in all, or so many for each example.
 _SMALL_ARRAY = 4 << 20
 _LABEL_BYTES = 16
@@ -45,7 +44,7 @@ class Holdings:
         found: list[Found] = []
         visited: list[object] = []
         for name, root in self._roots.items():
-            walk = objects.Walk(root, _is_wanted, _may_hold)
+            walk = inspection.Walk(root, _is_wanted, _may_hold)
             known = {id(each.value) for each in found}
             for each in [*walk.found, *_in_epoch_states(walk.visited)]:
                 if id(each.value) not in known:
@@ -76,7 +75,7 @@ class Holdings:
         self._watched = original, n_examples
         visited = self._visited
         if original is not self._roots["dataset"]:
-            visited = [*objects.Walk(original, lambda _: False, _is_wrapper).visited, *visited]
+            visited = [*inspection.Walk(original, lambda _: False, _is_wrapper).visited, *visited]
         if n_examples is None:
             self._imprint = Imprint(visited, _may_hold, BOOKKEEPING, -1, _NEAR_ITEMS)
         else:
@@ -97,13 +96,13 @@ def _in_epoch_states(visited: list[object]) -> Iterator[Found]:
     """What they hold, but for random generators, which `EpochDataset.epoch_state` seeds itself."""
     for value in visited:
         if type(value) is Prepared:
-            for each in objects.find(value.state, _is_wanted, _may_hold):
+            for each in inspection.find(value.state, _is_wanted, _may_hold):
                 if not randomness.is_generator(each.value):
                     yield each._replace(path="'s epoch_state" + each.path)
 
 
 def _is_wrapper(value: object) -> bool:
-    return type(value) in _PLAIN or objects.package_of(value) == "chainer"
+    return type(value) in _PLAIN or inspection.package_of(value) == "chainer"
 
 
 def _is_wanted(value: object) -> bool:
@@ -133,4 +132,4 @@ def _is_stream(value: Any) -> bool:
 def _is_polars(value: object) -> bool:
     if type(value) is types.ModuleType:
         return value.__name__ == "polars"
-    return objects.package_of(value) == "polars"
+    return inspection.package_of(value) == "polars"

@@ -15,8 +15,7 @@ from chainer_ext.data.columns import Labels
 from chainer_ext.data.epochs import BatchedDataset, EpochDataset, Prepared
 from chainer_ext.loading import FRESH
 from chainer_ext.protocols import Example, Indices
-from chainer_ext.user_code import calling as scopes
-from chainer_ext.user_code import randomness
+from chainer_ext.user_code import calling, randomness
 from chainer_ext.user_code.calling import Scope, call_user_code
 
 
@@ -178,7 +177,7 @@ class BootstrapDataset(EpochDataset):
             epoch: By default the current one. It must be given just after an iterator has ended
                 an epoch, when it is unclear whether that epoch or the next is meant.
         """
-        if epoch is None and self._has_just_ended_epoch and scopes.current_epoch() is None:
+        if epoch is None and self._has_just_ended_epoch and calling.current_epoch() is None:
             now = self.elapsed_epochs
             raise ValueError(
                 f"an iterator has just ended epoch {now - 1}, so it is unclear which items are "

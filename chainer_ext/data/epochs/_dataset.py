@@ -15,9 +15,7 @@ from chainer_ext import checks, messages
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import whole_number
 from chainer_ext.systems import new_lock
-from chainer_ext.user_code import calling as scopes
-from chainer_ext.user_code import inspection as objects
-from chainer_ext.user_code import randomness
+from chainer_ext.user_code import calling, inspection, randomness
 from chainer_ext.user_code.calling import Scope, background, call_user_code
 from chainer_ext.user_code.randomness import HeldGenerators
 
@@ -78,7 +76,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     @property
     def elapsed_epochs(self) -> int:
         """While one of our iterators loads an example, its epoch; else the dataset's own count."""
-        epochs = scopes.current_epoch()
+        epochs = calling.current_epoch()
         return self._own_epoch if epochs is None else self._first_epoch + epochs
 
     @elapsed_epochs.setter
@@ -104,7 +102,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         """What `prepare_epoch` returned for the epoch of the example being loaded."""
         prepared = self._current()
         if prepared.generators:
-            scopes.seed_once(prepared.generators)
+            calling.seed_once(prepared.generators)
         return prepared.state
 
     def _current(self) -> Prepared:
@@ -168,7 +166,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     @property
     def _rank(self) -> int:
-        return 0 if self._is_sharded else scopes.current_rank()
+        return 0 if self._is_sharded else calling.current_rank()
 
     @property
     def _changes_each_epoch(self) -> bool:
@@ -187,12 +185,12 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
 def is_lasting_part(value: object) -> bool:
     """Whether to look into what a dataset refers to. An epoch's state comes and goes."""
-    return type(value) is not Prepared and objects.is_part_of_dataset(value)
+    return type(value) is not Prepared and inspection.is_part_of_dataset(value)
 
 
-def _generators(root: object) -> list[objects.Found]:
-    return objects.find(root, randomness.is_generator, is_lasting_part)
+def _generators(root: object) -> list[inspection.Found]:
+    return inspection.find(root, randomness.is_generator, is_lasting_part)
 
 
 def _scope(purpose: str, key: tuple[int, int]) -> Scope:
-    return Scope(purpose, key, scopes.current_epoch(), scopes.current_rank())
+    return Scope(purpose, key, calling.current_epoch(), calling.current_rank())

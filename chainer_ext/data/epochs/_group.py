@@ -9,7 +9,7 @@ from chainer_ext import messages
 from chainer_ext.data.epochs._dataset import EpochDataset
 from chainer_ext.protocols import Dataset, Serializer
 from chainer_ext.serializing import is_loading, optional
-from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import inspection
 from chainer_ext.user_code.calling import Scope, call_user_code, in_epoch
 
 
@@ -26,7 +26,7 @@ _training: weakref.WeakSet[EpochGroup] = weakref.WeakSet()
 
 
 def _find(dataset: object, may_hold: Callable[[object], bool]) -> list[EpochDataset]:
-    found = objects.find(dataset, lambda x: issubclass(type(x), EpochDataset), may_hold)
+    found = inspection.find(dataset, lambda x: issubclass(type(x), EpochDataset), may_hold)
     return [each.value for each in found]
 
 
@@ -36,7 +36,7 @@ class EpochGroup:
     def __init__(self, dataset: object, members: list[EpochDataset] | None = None) -> None:
         """`members` saves the walk, if the caller has found them."""
         self._is_evaluated = False
-        members = _find(dataset, objects.is_part_of_dataset) if members is None else members
+        members = _find(dataset, inspection.is_part_of_dataset) if members is None else members
         # Those that wrappers hold come first. Snapshots up to format 2 have no others.
         wrapped = _find(dataset, is_indexable) if members else []
         self.n_wrapped = len(wrapped)

@@ -14,8 +14,7 @@ from chainer_ext.iterators.ordering._cursor import Cursor
 from chainer_ext.iterators.ordering._settings import setting_names, stamp
 from chainer_ext.loading._task import EpochPlan
 from chainer_ext.protocols import Indices, T
-from chainer_ext.user_code import calling as scopes
-from chainer_ext.user_code import randomness
+from chainer_ext.user_code import calling, randomness
 from chainer_ext.user_code.calling import Scope, background
 
 OrderSampler = Callable[[Indices, int], ArrayLike]
@@ -124,9 +123,9 @@ def permute(cursor: Cursor, values: int | Indices) -> Indices:
 
 
 def call_sampler(cursor: Cursor, function: Callable[..., T], *arguments: object) -> T:
-    scope = Scope("sampler", cursor.key, cursor.key.epoch, scopes.current_rank())
+    scope = Scope("sampler", cursor.key, cursor.key.epoch, calling.current_rank())
     background.wait()
-    return scopes.call_user_code(scope, function, *arguments)
+    return calling.call_user_code(scope, function, *arguments)
 
 
 def _ask(cursor: Cursor, function: Callable[..., ArrayLike], *arguments: object) -> Indices:

@@ -26,7 +26,7 @@ from chainer_ext.loading.executors._executor import (
     warn_of_stall,
 )
 from chainer_ext.loading.executors._shared_sink import SharedSink
-from chainer_ext.user_code import calling as scopes
+from chainer_ext.user_code import calling
 from chainer_ext.user_code.calling import Config, background
 
 _EXAMPLES_AHEAD = 20  # For each thread, so that a slow example leaves none of them idle.
@@ -78,7 +78,7 @@ class _Request:
 
 
 def _serve(calls: SimpleQueue[_Request | None]) -> None:
-    scopes.in_loader_thread.set(True)
+    calling.in_loader_thread.set(True)
     while request := calls.get():
         request.answer()
         del request

@@ -12,18 +12,21 @@ import numpy
 from chainer_ext.protocols import Serializer
 from chainer_ext.serializing import is_loading
 from chainer_ext.training.checkpoint import _plain
-from chainer_ext.user_code import inspection as objects
-from chainer_ext.user_code import randomness
+from chainer_ext.user_code import inspection, randomness
 
 _PYTHONS_NUMBERS = frozenset({int, float})
 
 
 def lacks_serialize(value: object) -> bool:
     """Whether this is the user's own, and at most inherits one of Chainer's methods."""
-    if objects.is_plumbing(value) or isinstance(value, type) or "serialize" in _attributes(value):
+    if (
+        inspection.is_plumbing(value)
+        or isinstance(value, type)
+        or "serialize" in _attributes(value)
+    ):
         return False
     owners = [base for base in type(value).__mro__ if "serialize" in vars(base)]
-    return not owners or objects.is_plumbing(owners[0])
+    return not owners or inspection.is_plumbing(owners[0])
 
 
 def held_state(holder: object) -> Iterator[tuple[str, Any]]:
@@ -79,7 +82,7 @@ class Numbers:
 
 
 def _attributes(holder: object) -> dict[str, Any]:
-    return {k: x for k, x in objects.attributes_of(holder).items() if not k.startswith("__")}
+    return {k: x for k, x in inspection.attributes_of(holder).items() if not k.startswith("__")}
 
 
 def _holds_numbers(value: Any) -> bool:
@@ -100,7 +103,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _copied(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, (list, dict)) else objects.copy_example(value)
+    return copy.copy(value) if isinstance(value, (list, dict)) else inspection.copy_example(value)
 
 
 def _equal(one: object, other: object) -> bool:

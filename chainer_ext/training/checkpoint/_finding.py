@@ -16,8 +16,7 @@ from chainer_ext.training.checkpoint._inventory import Inventory, Root
 from chainer_ext.training.checkpoint._known_types import UNKNOWN, known, subject_of
 from chainer_ext.training.checkpoint._matching import Identity
 from chainer_ext.training.checkpoint._parts import Part
-from chainer_ext.user_code import inspection as objects
-from chainer_ext.user_code import randomness
+from chainer_ext.user_code import inspection, randomness
 from chainer_ext.user_code.inspection import Found
 
 #: These are saved through the core, if at all.
@@ -69,7 +68,7 @@ class PartFinder:
             return
         inner = []
         if id(value) not in self._passed_over:
-            inner = [x for x in objects.find(value, self._is_wanted, self._may_hold) if x.path]
+            inner = [x for x in inspection.find(value, self._is_wanted, self._may_hold) if x.path]
         self._taken.update(id(each.value) for each in inner)
         subjects: dict[int, str] = {}  # A part without one of its own has that of its holder.
         for found in [Found("", value, None), *inner]:
@@ -131,7 +130,7 @@ def _part(identity: Identity, value: object) -> Part:
 def _takes_serializer(value: object) -> bool:
     """Other libraries have methods called ``serialize`` too, which take a path or nothing."""
     owners = [base for base in type(value).__mro__ if "serialize" in vars(base)]
-    if any(objects.package_of(base).startswith("chainer") for base in owners):
+    if any(inspection.package_of(base).startswith("chainer") for base in owners):
         return True
     return bool(owners) and _first_parameter(vars(owners[0])["serialize"]) == "serializer"
 

@@ -17,12 +17,12 @@ from chainer_ext.training.checkpoint._attributes import Numbers
 from chainer_ext.training.checkpoint._known_types import Moment, known, serialize_attributes
 from chainer_ext.training.checkpoint._matching import Identity
 from chainer_ext.training.checkpoint._serializers import Copier, Entries, Restorer, on_host
-from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import inspection
 
 
 class Part(NamedTuple):
     identity: Identity
-    found: objects.Found
+    found: inspection.Found
     #: Whether it has a ``serialize`` method that is to be called.
     has_serialize: bool = True
 

@@ -10,7 +10,13 @@ from chainer_ext.user_code.randomness._globals import (
     seed_globals,
     use_bit_generator,
 )
-from chainer_ext.user_code.randomness._held import HeldGenerators, is_cupys, is_generator
+from chainer_ext.user_code.randomness._held import (
+    HeldGenerators,
+    is_cupys,
+    is_generator,
+    set_state,
+    state_as_text,
+)
 from chainer_ext.user_code.randomness._keys import bits, number, process_rank, resolve_seed
 from chainer_ext.user_code.randomness._stored import (
     SavedGenerator,

@@ -27,7 +27,7 @@ from chainer_ext.loading.executors.processes._shipping import JobFile
 from chainer_ext.loading.executors.processes._signals import SignalHold
 from chainer_ext.loading.executors.processes._stacking_sink import StackingSink
 from chainer_ext.systems import system
-from chainer_ext.user_code import calling as scopes
+from chainer_ext.user_code import calling
 from chainer_ext.user_code.randomness import libraries
 
 # What a worker says.
@@ -109,8 +109,8 @@ def _use_one_thread(is_forked: bool) -> None:
 
 
 def _serve(loader: Loader, channel: system.Channel) -> None:
-    scopes.in_loader_thread.set(False)  # A loader thread may have forked this process.
-    scopes.in_worker.set(True)
+    calling.in_loader_thread.set(False)  # A loader thread may have forked this process.
+    calling.in_worker.set(True)
     buffers: defaultdict[int, BufferWriter] = defaultdict(BufferWriter)
     while True:
         for data, config, announce, number, dropped in channel.receive():

@@ -18,7 +18,7 @@ from chainer_ext.data.batches import is_gpu_array
 from chainer_ext.data.epochs import is_indexable
 from chainer_ext.loading import Holdings
 from chainer_ext.systems import system
-from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import inspection
 
 #: The identity of a file and the offset in it, by descriptor.
 Offsets = dict[int, tuple[tuple[int, int], int]]
@@ -26,7 +26,7 @@ Offsets = dict[int, tuple[tuple[int, int], int]]
 
 def objection(dataset: object, holdings: Holdings, n_workers: int) -> Exception | None:
     """Why so many workers cannot read this dataset, if they cannot."""
-    if chainer.backends.cuda.available and objects.find(dataset, is_gpu_array, is_indexable):
+    if chainer.backends.cuda.available and inspection.find(dataset, is_gpu_array, is_indexable):
         return TypeError(
             "dataset holds CuPy arrays, which worker processes cannot use: "
             "SerialIterator gathers them on the GPU"

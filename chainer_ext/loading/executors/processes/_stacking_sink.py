@@ -11,7 +11,7 @@ from chainer_ext.data.columns import Selection
 from chainer_ext.loading import Loader, Sink, Task
 from chainer_ext.loading.executors.processes._codec import ResultPickler
 from chainer_ext.protocols import Example
-from chainer_ext.user_code import inspection as objects
+from chainer_ext.user_code import inspection
 
 
 class StackingSink(Sink):
@@ -38,7 +38,7 @@ class StackingSink(Sink):
 
 def _keep(task: Task, pickler: ResultPickler, example: Example, row: int) -> Example:
     try:
-        return objects.detach(example) if task.convert else pickler.freeze(example)
+        return inspection.detach(example) if task.convert else pickler.freeze(example)
     except Exception as error:
         raise TypeError(
             f"the example at index {task.indices[row]}, a {type(example).__name__}, "
