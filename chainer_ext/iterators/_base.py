@@ -28,7 +28,7 @@ from chainer_ext.iterators._arguments import (
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Pipeline
 from chainer_ext.iterators.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
-from chainer_ext.loading import EpochKey, EpochPlan, Holdings, Loader, LoadOptions, Span, Task
+from chainer_ext.loading import EpochKey, EpochPlan, HeldObjects, Loader, LoadOptions, Span, Task
 from chainer_ext.loading.executors import PATIENCE, Executor, WorkerOptions
 from chainer_ext.protocols import Converter, Dataset, Indices, Serializer, T
 from chainer_ext.serializing import is_loading
@@ -62,7 +62,7 @@ class BaseIterator:
     _loads_ahead = False
     _served: list[Span] | Indices | None = None
     _pipeline: Pipeline | None = None
-    _holdings: Holdings | None = None
+    _holdings: HeldObjects | None = None
     _epoch_datasets: EpochGroup
     _finalized = False
 
@@ -418,29 +418,29 @@ class BaseIterator:
                 "resume: read it once with chainer_ext.pack()"
             )
 
-    def _take(self, dataset: Dataset) -> Holdings:
+    def _take(self, dataset: Dataset) -> HeldObjects:
         rows = as_dataset("dataset", dataset, splits_tuple=False)
         if not is_indexed(rows):
             raise TypeError(
                 f"dataset must have __len__ and __getitem__, but is {messages.brief(dataset)}. "
                 "For a generator or a stream, pass chainer_ext.pack(dataset)"
             )
-        holdings = Holdings(dataset=rows, converter=self._converter)
-        self._check_dataset(rows, holdings)
-        datasets = EpochGroup(rows, holdings.epoch_datasets)
+        held_objects = HeldObjects(dataset=rows, converter=self._converter)
+        self._check_dataset(rows, held_objects)
+        datasets = EpochGroup(rows, held_objects.epoch_datasets)
         datasets.set_repeat(self._repeat)
         if self._is_sharded:
             datasets.shard()
-        holdings.watch(dataset, datasets.length(rows, 0) if self._loads_ahead else None)
+        held_objects.watch(dataset, datasets.length(rows, 0) if self._loads_ahead else None)
         with self._cursor_lock:
             self._close(PATIENCE)
             self._dataset = dataset
             self._rows: Dataset = rows
             self._epoch_datasets = datasets
-            self._holdings = holdings
-        return holdings
+            self._holdings = held_objects
+        return held_objects
 
-    def _check_dataset(self, rows: Dataset, holdings: Holdings) -> None:
+    def _check_dataset(self, rows: Dataset, held_objects: HeldObjects) -> None:
         """Raises if this class cannot read the dataset."""
 
     @property

@@ -47,10 +47,10 @@ def served_indices(spans: list[Span], bad: Sequence[BadExample]) -> Indices:
     """Those of `spans`, with a spare or nothing in place of each example that failed."""
     failures = Counter((example.key, example.position) for example in bad)
     served = []
-    for key, position, indices, _, spares in spans:
+    for key, position, indices, _, substitutes in spans:
         for offset, index in enumerate(indices.tolist()):
             if not (count := failures[key, position + offset]):
                 served.append(index)
-            elif spares is not None and count <= spares.shape[1]:
-                served.append(spares[offset, count - 1])
+            elif substitutes is not None and count <= substitutes.shape[1]:
+                served.append(substitutes[offset, count - 1])
     return numpy.array(served, numpy.intp)

@@ -11,7 +11,7 @@ from chainer_ext import checks
 from chainer_ext.iterators._arguments import LastBatch, OnError, OnResize, Shard, StartMethod
 from chainer_ext.iterators._base import BaseIterator
 from chainer_ext.iterators.ordering import BatchSampler, OrderSampler
-from chainer_ext.loading import Holdings, Loader
+from chainer_ext.loading import HeldObjects, Loader
 from chainer_ext.loading.executors import Executor, ProcessExecutor, WorkerOptions, objection
 from chainer_ext.protocols import Converter, Dataset
 from chainer_ext.systems import system
@@ -92,8 +92,8 @@ class MultiprocessIterator(
             on_resize=on_resize,
         )
 
-    def _check_dataset(self, rows: Dataset, holdings: Holdings) -> None:
-        if error := objection(rows, holdings, self.n_processes):
+    def _check_dataset(self, rows: Dataset, held_objects: HeldObjects) -> None:
+        if error := objection(rows, held_objects, self.n_processes):
             raise error
 
     def _worker_options(self) -> WorkerOptions:

@@ -24,11 +24,11 @@ import numpy
 
 from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators._error_log import ErrorLog, give_up, served_indices
-from chainer_ext.iterators.ordering import Cursor, Planner, Step, most_spares, with_spares
+from chainer_ext.iterators.ordering import Cursor, Planner, Step, most_substitutes, with_substitutes
 from chainer_ext.loading import Result, Span, Task
 from chainer_ext.loading.executors import Executor
 
-_SPARES = 4  # Sent with each example at first. A task that needs more is run again.
+_SUBSTITUTES = 4  # Sent with each example at first. A task that needs more is run again.
 
 
 class Served(NamedTuple):
@@ -121,13 +121,13 @@ class Pipeline:
         return self._loader.finish(Task(spans, self._convert), rows, bad)
 
     def _load(self, task: Task, guesses: Iterator[Task]) -> Result:
-        """Under ``on_error="replace"``, the spans of `task` get the spares that were tried."""
+        """Under ``on_error="replace"``, the spans of `task` get the substitutes that were tried."""
         datasets, executor = self._datasets, self.executor
         version = len(self._loader.dataset), datasets.members and datasets.revision()
         if version != self._version:
             executor.refresh()
             if self._version is not None:
-                self._loader.holdings.accept_edits()
+                self._loader.held_objects.accept_edits()
             self._version = version
         if executor.shares_generators:  # Threads cannot seed for ``prepare_epoch``, so we call it.
             try:
@@ -136,15 +136,15 @@ class Pipeline:
                 return Result.failed(error)
         if self._errors.on_error != "replace":
             return executor.load(task, guesses, self.timeout)
-        count, guesses = _SPARES, (_with_spares(guess, _SPARES) for guess in guesses)
+        count, guesses = _SUBSTITUTES, (_with_substitutes(guess, _SUBSTITUTES) for guess in guesses)
         while True:
-            task.spans[:] = _with_spares(task, count).spans
+            task.spans[:] = _with_substitutes(task, count).spans
             result = executor.load(task, guesses, self.timeout)
             bad = result.bad_examples
             is_whole = not bad or len(served_indices(task.spans, bad)) == len(task.indices)
             if is_whole or self._errors.excess(bad):
                 return result
-            if count >= max(map(most_spares, task.spans)):
+            if count >= max(map(most_substitutes, task.spans)):
                 return result._replace(failure=give_up(bad[-1], "all examples of the epoch"))
             count, guesses = count * 4, iter(())
 
@@ -156,8 +156,8 @@ def _guesses(
         yield Task(spans, convert)
 
 
-def _with_spares(task: Task, count: int) -> Task:
-    return Task([with_spares(span, count) for span in task.spans], task.convert)
+def _with_substitutes(task: Task, count: int) -> Task:
+    return Task([with_substitutes(span, count) for span in task.spans], task.convert)
 
 
 def _covers(indices: set[int], spans: list[Span]) -> bool:

@@ -1,6 +1,6 @@
 """Loads the examples of a task: from a source into a sink, wherever an executor runs that."""
 
-from chainer_ext.loading._held_objects import Holdings
+from chainer_ext.loading._held_objects import HeldObjects
 from chainer_ext.loading._loader import FRESH, Loader, LoadOptions
 from chainer_ext.loading._read_ahead import FROZEN, ReadAhead
 from chainer_ext.loading._sink import BadExample, Claims, Failure, Result, Sink

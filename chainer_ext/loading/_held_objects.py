@@ -22,7 +22,7 @@ _LABEL_BYTES = 16
 _NEAR_ITEMS = 100
 
 
-class Holdings:
+class HeldObjects:
     """The `roots` are named as the user knows them, for messages.
 
     Attributes:

@@ -17,7 +17,7 @@ from chainer_ext.data.batches import (
     join_columns,
 )
 from chainer_ext.data.columns._selectors import plain_arrays, select
-from chainer_ext.loading._held_objects import Holdings
+from chainer_ext.loading._held_objects import HeldObjects
 from chainer_ext.loading._sink import BadExample, Failure, FreshSink, Result, Sink
 from chainer_ext.loading._sources import (
     DirectSource,
@@ -56,12 +56,14 @@ class Loader:
     """
 
     def __init__(
-        self, dataset: Dataset, options: LoadOptions, holdings: Holdings | None = None
+        self, dataset: Dataset, options: LoadOptions, held_objects: HeldObjects | None = None
     ) -> None:
         self.dataset, self.options = dataset, options
-        self.holdings = holdings or Holdings(dataset=dataset, converter=options.converter)
+        self.held_objects = held_objects or HeldObjects(
+            dataset=dataset, converter=options.converter
+        )
         self._source = source_for(dataset)(
-            dataset, options.rank, options.tolerates_errors, self.holdings.generators
+            dataset, options.rank, options.tolerates_errors, self.held_objects.generators
         )
         self._has_run_user_code = False
 
@@ -120,7 +122,7 @@ class Loader:
         if runs_user_code and not self._has_run_user_code:
             self._has_run_user_code = True
             # A generator that is made at the first read was not seeded for it.
-            if self.holdings.look_again() and not self.holdings.streams:
+            if self.held_objects.look_again() and not self.held_objects.streams:
                 return self.load(task, new_sink)
         return result
 
@@ -165,7 +167,9 @@ class Loader:
             arrays = concat_rows(rows, self.padding, None if bad else task.indices)
             return ConvertedBatch(arrays, length)
         rows = rows.rows() if isinstance(rows, Columns) else rows
-        scope = scope_of("converter", task.spans[0], self.options.rank, self.holdings.generators)
+        scope = scope_of(
+            "converter", task.spans[0], self.options.rank, self.held_objects.generators
+        )
         fields = Layout.of(rows[0]).split(rows[0])
         axes = tuple(getattr(field, "ndim", isinstance(field, list)) for field in fields)
         arrays = call_user_code(scope, converter, rows, *self._arguments)

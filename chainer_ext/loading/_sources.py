@@ -42,7 +42,7 @@ class DirectSource(NamedTuple):
 
 
 class ItemSource:
-    """Reads ``dataset[i]``. With `tolerates_errors`, it tries the spares of one that raises."""
+    """Reads ``dataset[i]``. With `tolerates_errors`, it tries the substitutes of one that raises."""
 
     is_divisible = True
 
@@ -74,7 +74,7 @@ class ItemSource:
                 continue
             except Exception as error:
                 self._note(error, index, span, scope, sink)
-            for spare in () if span.spares is None else span.spares[scope.offset]:
+            for spare in () if span.substitutes is None else span.substitutes[scope.offset]:
                 scope.generator = None  # The spare gets the draws that the example would have.
                 try:
                     yield read(spare)

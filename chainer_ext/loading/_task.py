@@ -61,7 +61,7 @@ class Span(NamedTuple):
     #: The plan that it was cut from. It stays in the trainer's process.
     plan: EpochPlan | None = None
     #: For each example, a row of the indices to try in its place if it fails.
-    spares: Indices | None = None
+    substitutes: Indices | None = None
 
 
 class Task(NamedTuple):
@@ -77,8 +77,13 @@ class Task(NamedTuple):
     def encode(self) -> EncodedTask:
         """A form that is quick to compare and to pickle. Equal forms mean an equal batch."""
         spans = [
-            (*key, position, indices.tobytes(), b"" if spares is None else spares.tobytes())
-            for key, position, indices, _, spares in self.spans
+            (
+                *key,
+                position,
+                indices.tobytes(),
+                b"" if substitutes is None else substitutes.tobytes(),
+            )
+            for key, position, indices, _, substitutes in self.spans
         ]
         return spans, self.convert
 
@@ -86,10 +91,12 @@ class Task(NamedTuple):
     def decode(cls, encoded: EncodedTask) -> Task:
         spans = []
         for seed, epoch, restarts, position, index_bytes, spare_bytes in encoded[0]:
-            indices, spares = numpy.frombuffer(index_bytes, numpy.intp), None
+            indices, substitutes = numpy.frombuffer(index_bytes, numpy.intp), None
             if spare_bytes:
-                spares = numpy.frombuffer(spare_bytes, numpy.intp).reshape(len(indices), -1)
-            spans.append(Span(EpochKey(seed, epoch, restarts), position, indices, None, spares))
+                substitutes = numpy.frombuffer(spare_bytes, numpy.intp).reshape(len(indices), -1)
+            spans.append(
+                Span(EpochKey(seed, epoch, restarts), position, indices, None, substitutes)
+            )
         return cls(spans, encoded[1])
 
     def __str__(self) -> str:

@@ -12,5 +12,5 @@ from chainer_ext.iterators.ordering._samplers import (
     Sampler,
 )
 from chainer_ext.iterators.ordering._settings import comparable, setting_names
-from chainer_ext.iterators.ordering._substitutes import most_spares, with_spares
+from chainer_ext.iterators.ordering._substitutes import most_substitutes, with_substitutes
 from chainer_ext.iterators.ordering._weighted import WeightedOrderSampler

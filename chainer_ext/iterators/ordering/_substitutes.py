@@ -12,8 +12,8 @@ from chainer_ext.user_code import randomness
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-def with_spares(span: Span, count: int) -> Span:
-    """Adds the first `count` spares of each example. `most_spares` of them cover the whole epoch.
+def with_substitutes(span: Span, count: int) -> Span:
+    """Adds the first `count` substitutes of each example. `most_substitutes` of them cover the whole epoch.
 
     They come from the epoch's order, so an example of weight 0 is never one. In a batch that a
     sampler has cut, the other members come first, which keeps it within a budget of tokens.
@@ -34,9 +34,9 @@ def with_spares(span: Span, count: int) -> Span:
     first = (mixed % numpy.uint64(size)).astype(numpy.intp)
     others = plan.at((first + stride * numpy.arange(count - mates)) % size)
     beside = span.indices[(offsets + numpy.arange(1, mates + 1)) % len(offsets)]
-    return span._replace(spares=numpy.concatenate([beside, others], axis=1))
+    return span._replace(substitutes=numpy.concatenate([beside, others], axis=1))
 
 
-def most_spares(span: Span) -> int:
+def most_substitutes(span: Span) -> int:
     assert span.plan is not None
     return span.plan.size + len(span.indices)

@@ -12,7 +12,7 @@ import numpy
 from chainer_ext.data.batches import Ragged
 from chainer_ext.data.columns import select
 from chainer_ext.data.epochs import EpochGroup
-from chainer_ext.loading import Holdings
+from chainer_ext.loading import HeldObjects
 from chainer_ext.loading.executors import WorkerOptions
 from chainer_ext.loading.reading._reader import Reader
 from chainer_ext.loading.reading._summaries import Summary, summaries_differ, summarize
@@ -41,8 +41,8 @@ def fingerprint(
     dataset: Dataset, workers: WorkerOptions | None, like: Fingerprint | None = None
 ) -> Fingerprint:
     """Leaves the dataset unchanged. With `like`, it is read as that fingerprint's dataset was."""
-    holdings = Holdings(dataset=dataset)
-    group = EpochGroup(dataset, holdings.epoch_datasets)
+    held_objects = HeldObjects(dataset=dataset)
+    group = EpochGroup(dataset, held_objects.epoch_datasets)
     own_seeds = [member.seed for member in group.members]
     seeds = own_seeds
     if like and len(like["seeds"]) in (len(own_seeds), group.n_wrapped):
@@ -57,7 +57,7 @@ def fingerprint(
         if not is_older:
             found["rows"] = _summary_of_rows(dataset, found["length"])
         # Reading a stream would use it up. An older fingerprint's generators were not seeded.
-        is_unknown = holdings.streams or (is_older and holdings.generators)
+        is_unknown = held_objects.streams or (is_older and held_objects.generators)
         if not is_unknown:
             converter = functools.partial(summarize, across_machines=not is_older)
             first, second = sample(dataset, found["length"], converter, workers, passes=2)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from chainer_ext import checks
-from chainer_ext.loading import BadExample, EpochKey, Holdings, Loader, LoadOptions, Span, Task
+from chainer_ext.loading import BadExample, EpochKey, HeldObjects, Loader, LoadOptions, Span, Task
 from chainer_ext.loading.executors import Executor, ProcessExecutor, WorkerOptions, objection
 from chainer_ext.protocols import Converter, Dataset, Example, Indices
 from chainer_ext.systems import system
@@ -97,7 +97,7 @@ def workers_for(dataset: object, n_processes: int | None) -> WorkerOptions | Non
         count = checks.whole("n_processes", n_processes, 0, checks.MAX_WORKERS)
     if not count:
         return None
-    error = objection(dataset, Holdings(dataset=dataset), n_processes or 2)
+    error = objection(dataset, HeldObjects(dataset=dataset), n_processes or 2)
     if error is not None and n_processes is not None:
         raise error
     return None if error else WorkerOptions(count)

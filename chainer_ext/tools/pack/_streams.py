@@ -14,7 +14,7 @@ from typing import Any
 
 from chainer_ext import messages
 from chainer_ext.data.packed._format import Origin
-from chainer_ext.loading import Holdings
+from chainer_ext.loading import HeldObjects
 from chainer_ext.loading.reading import Reader, summarize, workers_for
 from chainer_ext.messages import progress_bar
 from chainer_ext.protocols import Example, T
@@ -68,7 +68,7 @@ class FileCorpus:
 
     def _seeded(self, number: int, seed: int, function: Callable[[], T]) -> T:
         if self._held is None or self._held[0] != os.getpid():
-            self._held = os.getpid(), Holdings(read=self._read).generators
+            self._held = os.getpid(), HeldObjects(read=self._read).generators
         key = (seed, number) if seed else (number,)  # Packs of format 2 were drawn without a seed.
         scope = Scope("stream", key, 0, 0, self._held[1])
         scope.offset = 0

@@ -71,7 +71,7 @@ def call_user_code(scope: Scope, function: Callable[..., T], *arguments: object)
         try:
             _scope.set(scope)
             if caller.global_generators:
-                caller.global_generators.take_spare()
+                caller.global_generators.take_cached_normal()
             if seeds:
                 randomness.seed_globals(scope.purpose, scope.key)
                 if scope.held:

@@ -57,7 +57,7 @@ class SavedGlobals:
     """The global generators, saved so that user code can have them seeded.
 
     A signal handler may raise anywhere. So the constructor changes nothing, and the two methods
-    may be repeated. Call `take_spare` before the generators are used or seeded.
+    may be repeated. Call `take_cached_normal` before the generators are used or seeded.
     """
 
     def __init__(self) -> None:
@@ -68,9 +68,9 @@ class SavedGlobals:
         self._memory = _twister_memory(source)
         self._words = call_locked(source.lock, bytes, self._memory)
         self._numpy = None if self._words else numpy.random.get_state(legacy=False)
-        self._had_spare = bool(self._numpy["has_gauss"]) if self._numpy else None
+        self._had_cached_normal = bool(self._numpy["has_gauss"]) if self._numpy else None
 
-    def take_spare(self) -> None:
+    def take_cached_normal(self) -> None:
         """NumPy makes normal deviates in pairs, and keeps the second outside the bit generator.
 
         ``get_state`` would show it, but takes as long as a light batch. So we draw one deviate:
@@ -78,11 +78,11 @@ class SavedGlobals:
         """
         if not self._normal:  # Drawn and stored in one call, between which no handler can run.
             self._normal += map(numpy.random.standard_normal, [None])
-        if self._had_spare is None:
-            self._had_spare = self._memory.raw == self._words
+        if self._had_cached_normal is None:
+            self._had_cached_normal = self._memory.raw == self._words
 
     def restore(self) -> None:
-        self.take_spare()
+        self.take_cached_normal()
         if bit_generator() is not self._source:
             numpy.random.set_bit_generator(self._source)  # type: ignore[attr-defined]
         # A thread that drew from half a state could crash the process.
@@ -91,8 +91,10 @@ class SavedGlobals:
         _libraries.restore(*self._others)
 
     def _restore_numpy(self) -> None:
-        spare = self._normal[0] if self._had_spare else 0.0
-        NUMPY_GLOBAL.set_state(self._numpy or ("MT19937", _ANY_KEY, 0, self._had_spare, spare))
+        spare = self._normal[0] if self._had_cached_normal else 0.0
+        NUMPY_GLOBAL.set_state(
+            self._numpy or ("MT19937", _ANY_KEY, 0, self._had_cached_normal, spare)
+        )
         self._memory.raw = self._words
 
 
@@ -101,7 +103,7 @@ def globals_kept() -> Iterator[None]:
     """Restores the global generators, which threads draw from. End the threads in this block."""
     saved = SavedGlobals()
     try:
-        saved.take_spare()
+        saved.take_cached_normal()
         yield
     finally:
         saved.restore()

@@ -81,14 +81,14 @@ def _set_up(job_file: JobFile, worker_id: int, offsets: _sharing.Offsets) -> Loa
     loader: Loader
     loader, initializer = job_file.open()
     if job_file.is_inherited:
-        loader.holdings.look_again()  # The dataset may have opened something since.
-        _sharing.separate_files(loader.holdings, offsets)
-    _sharing.close_sockets(loader.holdings)
+        loader.held_objects.look_again()  # The dataset may have opened something since.
+        _sharing.separate_files(loader.held_objects, offsets)
+    _sharing.close_sockets(loader.held_objects)
     system.keep_freed_memory()
     _use_one_thread(job_file.is_inherited)
     if initializer is not None:
         initializer(worker_id)
-        loader.holdings.look_again()
+        loader.held_objects.look_again()
     return loader  # type: ignore[no-any-return]
 
 
@@ -140,7 +140,7 @@ def _run(loader: Loader, task: Task, config: bytes, buffer: BufferWriter) -> byt
     try:
         _unpickle_config(config).apply_to_process()
         result = loader.load(task, functools.partial(StackingSink, loader, pickler))
-        if result.failure and loader.holdings.sockets:
+        if result.failure and loader.held_objects.sockets:
             _explain_closed_socket(result.failure.error)
         return pickler.encode(result)
     except Exception as error:

@@ -196,7 +196,7 @@ class ProcessExecutor(PrefetchingExecutor):
 def _with_start_method(options: WorkerOptions, loader: Loader) -> WorkerOptions:
     chosen = options.start_method or multiprocessing.get_start_method(allow_none=True)
     method = chosen or multiprocessing.get_all_start_methods()[0]
-    if method == "fork" and loader.holdings.has_polars:
+    if method == "fork" and loader.held_objects.has_polars:
         # A forked Polars waits for ever for its threads. A script that expects forks has no
         # `__main__` guard, so it is not imported: what it defines is sent along.
         return options._replace(start_method="spawn", imports_main=False)

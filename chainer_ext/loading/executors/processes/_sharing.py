@@ -16,7 +16,7 @@ import chainer
 from chainer_ext import messages
 from chainer_ext.data.batches import is_gpu_array
 from chainer_ext.data.epochs import is_indexable
-from chainer_ext.loading import Holdings
+from chainer_ext.loading import HeldObjects
 from chainer_ext.systems import system
 from chainer_ext.user_code import inspection
 
@@ -24,35 +24,35 @@ from chainer_ext.user_code import inspection
 Offsets = dict[int, tuple[tuple[int, int], int]]
 
 
-def objection(dataset: object, holdings: Holdings, n_workers: int) -> Exception | None:
+def objection(dataset: object, held_objects: HeldObjects, n_workers: int) -> Exception | None:
     """Why so many workers cannot read this dataset, if they cannot."""
     if chainer.backends.cuda.available and inspection.find(dataset, is_gpu_array, is_indexable):
         return TypeError(
             "dataset holds CuPy arrays, which worker processes cannot use: "
             "SerialIterator gathers them on the GPU"
         )
-    if holdings.streams and n_workers > 1:
+    if held_objects.streams and n_workers > 1:
         return ValueError(
-            f"{holdings.streams[0]} is a generator or an iterator, so each worker would serve the "
+            f"{held_objects.streams[0]} is a generator or an iterator, so each worker would serve the "
             "same values from it: read it once with chainer_ext.pack(), or make it a list"
         )
     return None
 
 
-def close_sockets(holdings: Holdings) -> None:
+def close_sockets(held_objects: HeldObjects) -> None:
     """Workers would get each other's replies. A client now connects again, or raises."""
-    for connection in holdings.sockets:
+    for connection in held_objects.sockets:
         with suppress(OSError):  # It was closed already.
             # Not `close`, which waits for the files that were made from it.
             socket.close(connection.detach())
 
 
-def separate_files(holdings: Holdings, at_fork: Offsets) -> None:
+def separate_files(held_objects: HeldObjects, at_fork: Offsets) -> None:
     """Gives a forked worker its own offset in each file, or it would get another's bytes.
 
     `at_fork` has the offsets in the trainer, which may have read on since.
     """
-    held = _by_descriptor([*holdings.files, *_logs()])
+    held = _by_descriptor([*held_objects.files, *_logs()])
     for descriptor, (identity, offset) in system.file_offsets().items():
         if descriptor in at_fork and at_fork[descriptor][0] == identity:
             offset = at_fork[descriptor][1]
