@@ -44,7 +44,7 @@ def give_up(example: BadExample, how_many: str) -> Failure:
 
 
 def served_indices(spans: list[Span], bad: Sequence[BadExample]) -> Indices:
-    """Those of `spans`, with a spare or nothing in place of each example that failed."""
+    """Those of `spans`, with a substitute or nothing in place of each example that failed."""
     failures = Counter((example.key, example.position) for example in bad)
     served = []
     for key, position, indices, _, substitutes in spans:

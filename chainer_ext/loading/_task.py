@@ -90,10 +90,12 @@ class Task(NamedTuple):
     @classmethod
     def decode(cls, encoded: EncodedTask) -> Task:
         spans = []
-        for seed, epoch, restarts, position, index_bytes, spare_bytes in encoded[0]:
+        for seed, epoch, restarts, position, index_bytes, substitute_bytes in encoded[0]:
             indices, substitutes = numpy.frombuffer(index_bytes, numpy.intp), None
-            if spare_bytes:
-                substitutes = numpy.frombuffer(spare_bytes, numpy.intp).reshape(len(indices), -1)
+            if substitute_bytes:
+                substitutes = numpy.frombuffer(substitute_bytes, numpy.intp).reshape(
+                    len(indices), -1
+                )
             spans.append(
                 Span(EpochKey(seed, epoch, restarts), position, indices, None, substitutes)
             )

@@ -20,7 +20,7 @@ def call_locked(lock: Any, function: Callable[..., T], *arguments: object) -> T:
     A ``with`` block does not: in some Pythons, a handler can run just before the block's exit, and
     a Ctrl-C there would leave NumPy's generator locked for good. Handlers run only between Python's
     instructions. So a step that must not be cut in two is left to ``map``, which runs in C.
-    tests/executors/test_signals.py interrupts this at every instruction.
+    tests/loading/executors/test_signals.py interrupts this at every instruction.
     """
     acquired: list[bool] = []
     # Drawing from this releases the lock. It has one item, so a second draw does nothing.

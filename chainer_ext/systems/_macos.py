@@ -77,8 +77,8 @@ class MappedPaths:
             is_open = any(os.path.samestat(named, status) for status in self._open)
             # A file that has lost its name may be the mapped one, and the named one its successor.
             size = memmap.base.size()
-            has_twin = any(not each.st_nlink and each.st_size == size for each in self._open)
-            if is_open and named.st_size == size and not has_twin:
+            has_lookalike = any(not each.st_nlink and each.st_size == size for each in self._open)
+            if is_open and named.st_size == size and not has_lookalike:
                 return str(memmap.filename)
         return None
 

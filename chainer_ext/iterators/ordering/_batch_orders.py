@@ -14,7 +14,7 @@ from chainer_ext.iterators.ordering._cursor import Batches, Cursor
 from chainer_ext.iterators.ordering._lengths import LengthBatchSampler
 from chainer_ext.iterators.ordering._orders import Ordering, call_sampler, permute
 from chainer_ext.iterators.ordering._settings import stamp
-from chainer_ext.loading._task import EpochPlan
+from chainer_ext.loading import EpochPlan
 from chainer_ext.protocols import Array, Indices
 
 BatchSampler = Union[Sequence[ArrayLike], Callable[[int, bool], Iterable[ArrayLike]]]
@@ -98,7 +98,7 @@ class SampledBatches(BatchOrdering):
 
 
 class LengthBatches(SampledBatches):
-    """Spares `LengthBatchSampler` an object for each batch. benchmarks/planning.py has millions."""
+    """Plans without an object for each batch, of which there may be millions."""
 
     sampler: LengthBatchSampler
 

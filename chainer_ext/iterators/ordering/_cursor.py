@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.loading._task import EpochKey, EpochPlan
+from chainer_ext.loading import EpochKey, EpochPlan
 from chainer_ext.protocols import Indices
 
 

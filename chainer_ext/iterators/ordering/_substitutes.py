@@ -6,14 +6,14 @@ import math
 
 import numpy
 
-from chainer_ext.loading._task import Span
+from chainer_ext.loading import Span
 from chainer_ext.user_code import randomness
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def with_substitutes(span: Span, count: int) -> Span:
-    """Adds the first `count` substitutes of each example. `most_substitutes` of them cover the whole epoch.
+    """Adds the first `count` substitutes of each example. `most_substitutes` cover the epoch.
 
     They come from the epoch's order, so an example of weight 0 is never one. In a batch that a
     sampler has cut, the other members come first, which keeps it within a budget of tokens.
@@ -27,7 +27,7 @@ def with_substitutes(span: Span, count: int) -> Span:
         stride += 1
     # Multiplying and shifting hashes all positions at once.
     mixed = (offsets + span.position).astype(numpy.uint64)
-    mixed += numpy.uint64(randomness.number("spares", *span.key))
+    mixed += numpy.uint64(randomness.number("spares", *span.key))  # The word is part of the stream.
     for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         mixed *= numpy.uint64(factor)
         mixed ^= mixed >> numpy.uint64(31)

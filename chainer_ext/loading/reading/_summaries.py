@@ -24,7 +24,7 @@ Summary = list[float]
 
 
 def summaries_differ(some: Sequence[Summary | None], others: Sequence[Summary | None]) -> bool:
-    """None, and the lack of a summary, differ from nothing."""
+    """Whether two summaries are of different data. A missing one counts as equal to any."""
     return any(_differ(one, other) for one, other in zip(some, others) if one and other)
 
 
@@ -55,7 +55,7 @@ def _summary(example: Example, across_machines: bool) -> Summary:
                 sums += _weighted_sum(value, is_signal)
                 value = f"floats{value.shape}"
             else:
-                is_whole = value.dtype.kind in "biu"  # Their width is no difference.
+                is_whole = value.dtype.kind in "biu"  # The dtype's width does not count.
                 value = (value.astype("<i8") if is_whole else value).tobytes()
         text = value if isinstance(value, bytes) else value.encode(errors="replace")
         checksum = zlib.crc32(text, checksum)

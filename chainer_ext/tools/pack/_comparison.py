@@ -150,7 +150,7 @@ def _are_alike(given: Array, stored: Array, neighbours: Array) -> Array:
 
 
 def _release(field: Field) -> None:
-    """Or the whole pack would count as this process's memory by the end."""
+    """Drops the pages that were read, which would otherwise count as this process's memory."""
     for array in field[1:]:
         memory: Any = array
         while isinstance(memory, numpy.ndarray):

@@ -12,7 +12,7 @@ import numpy
 
 from chainer_ext import checks, messages
 from chainer_ext.data.columns import as_dataset, is_indexed
-from chainer_ext.data.packed._dataset import PackedDataset
+from chainer_ext.data.packed import PackedDataset
 from chainer_ext.data.packed._format import Version
 from chainer_ext.protocols import Example
 from chainer_ext.tools.pack import _cache

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy
 
-from chainer_ext.data.packed._dataset import PackedDataset
+from chainer_ext.data.packed import PackedDataset
 from chainer_ext.data.packed._format import Contents, Field, Record
 from chainer_ext.protocols import Array, Example
 from chainer_ext.systems import system

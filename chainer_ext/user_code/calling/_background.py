@@ -27,7 +27,8 @@ def wait() -> None:
         while batch in loading and time.monotonic() < deadline:
             time.sleep(0.001)
         if batch in loading:
-            loading.difference_update(batches)  # Or stuck threads would delay every later sampler.
+            # Forget them, or stuck threads would delay every later sampler too.
+            loading.difference_update(batches)
             messages.warn(
                 f"a MultithreadIterator is still loading after {_PATIENCE} s, so a sampler or an "
                 "epoch hook runs beside its threads. If both draw from the global generators, the "

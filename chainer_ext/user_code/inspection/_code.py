@@ -36,7 +36,7 @@ def loaded_globals(function: types.FunctionType) -> Iterator[tuple[str, object]]
 
 @functools.lru_cache(maxsize=4096)
 def _dotted_names(code: types.CodeType) -> list[tuple[str, ...]]:
-    """Not ``co_names``, which also has every attribute: ``self.rng`` loads no global ``rng``."""
+    """The globals that the code loads. ``co_names`` would list the ``rng`` of ``self.rng`` too."""
     found: list[list[str]] = []
     is_in_name = False
     for instruction in dis.get_instructions(code):

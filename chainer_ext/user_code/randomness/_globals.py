@@ -46,7 +46,7 @@ def seed_globals(purpose: str, numbers: tuple[int, ...]) -> None:
         state: Any = "MT19937", random.getstate()[1], 624, False, 0.0
     else:
         numpy.random.seed(numpy.frombuffer(digest, "<u4", 4))
-        # Seeding another bit generator keeps the spare normal deviate.
+        # Seeding another bit generator keeps the cached normal deviate.
         state = {**call_locked(source.lock, NUMPY_GLOBAL.get_state, False), "has_gauss": 0}
     call_locked(source.lock, NUMPY_GLOBAL.set_state, state)
     random.seed(int.from_bytes(digest[16:], "little"))
@@ -74,7 +74,7 @@ class SavedGlobals:
         """NumPy makes normal deviates in pairs, and keeps the second outside the bit generator.
 
         ``get_state`` would show it, but takes as long as a light batch. So we draw one deviate:
-        if the bit generator has not moved, that was the spare.
+        if the bit generator has not moved, that was the cached one.
         """
         if not self._normal:  # Drawn and stored in one call, between which no handler can run.
             self._normal += map(numpy.random.standard_normal, [None])
@@ -91,9 +91,9 @@ class SavedGlobals:
         _libraries.restore(*self._others)
 
     def _restore_numpy(self) -> None:
-        spare = self._normal[0] if self._had_cached_normal else 0.0
+        cached_normal = self._normal[0] if self._had_cached_normal else 0.0
         NUMPY_GLOBAL.set_state(
-            self._numpy or ("MT19937", _ANY_KEY, 0, self._had_cached_normal, spare)
+            self._numpy or ("MT19937", _ANY_KEY, 0, self._had_cached_normal, cached_normal)
         )
         self._memory.raw = self._words
 
@@ -109,7 +109,7 @@ def globals_kept() -> Iterator[None]:
         saved.restore()
 
 
-#: Lets ``set_state`` set the spare deviate. The true words are copied in straight afterwards.
+#: Lets ``set_state`` set the cached deviate. The true words are copied in straight afterwards.
 _ANY_KEY = (1,) * 624
 
 

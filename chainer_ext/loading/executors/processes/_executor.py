@@ -73,8 +73,8 @@ class ProcessExecutor(PrefetchingExecutor):
         self._leases = Leases()
 
     def _depth(self) -> int:
-        # Two tasks a worker: one to run, and one to go on with while the trainer is away. A large
-        # batch takes long enough for one spare in all, and more would only crowd the caches.
+        # Two tasks a worker: one to run, and one to go on with while the trainer is away. For
+        # large batches one extra task in all is enough, and more would only crowd the caches.
         size, workers = self._supervisor.result_bytes, self._options.n_workers
         wanted = 2 * workers if 0 < size < _LARGE else workers + 1
         return max(self._prefetch, min(wanted, _BUDGET // size if size else 8))

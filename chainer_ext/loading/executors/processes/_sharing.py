@@ -33,8 +33,8 @@ def objection(dataset: object, held_objects: HeldObjects, n_workers: int) -> Exc
         )
     if held_objects.streams and n_workers > 1:
         return ValueError(
-            f"{held_objects.streams[0]} is a generator or an iterator, so each worker would serve the "
-            "same values from it: read it once with chainer_ext.pack(), or make it a list"
+            f"{held_objects.streams[0]} is a generator or an iterator, so each worker would serve "
+            "the same values from it: read it once with chainer_ext.pack(), or make it a list"
         )
     return None
 
