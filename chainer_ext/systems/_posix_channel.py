@@ -10,11 +10,13 @@ import sys
 
 assert sys.platform != "win32"  # Tells mypy to pass over this file there.
 
+import errno
 import os
 import pickle
 import select
 import socket
 import struct
+import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
@@ -41,9 +43,20 @@ class Channel:
         self.unsent += _LENGTH.pack(len(body))
         if descriptor is not None:
             with suppress(ConnectionError):  # `flush` meets it again.
-                del self.unsent[: socket.send_fds(self.socket, [self.unsent], [descriptor])]
+                self._send_with(descriptor)
         self.unsent += body
         self.flush()
+
+    def _send_with(self, descriptor: int) -> None:
+        """Only workers do. With a full buffer macOS refuses a descriptor, where Linux waits."""
+        while True:
+            try:
+                del self.unsent[: socket.send_fds(self.socket, [self.unsent], [descriptor])]
+                return
+            except OSError as error:
+                if error.errno != errno.EMSGSIZE:
+                    raise
+            time.sleep(0.001)
 
     def flush(self) -> None:
         try:
@@ -79,9 +92,14 @@ class Channel:
 
     def hang_up(self) -> bool:
         """Makes all that the other end tries next fail. Returns whether it has said anything."""
+        has_spoken = self._has_unread()  # macOS drops what is unread at the shutdown.
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
-            return bool(self.socket.recv(1, socket.MSG_PEEK))
+        return has_spoken or self._has_unread()
+
+    def _has_unread(self) -> bool:
+        with suppress(OSError):
+            return bool(self.socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
         return False
 
     def close(self) -> None:

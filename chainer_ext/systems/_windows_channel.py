@@ -44,7 +44,8 @@ class Channel:
                 self.end.send_bytes(body)
                 return
             while self._writes and _winapi.WaitForSingleObject(self._writes[0].event, 0) == 0:
-                self._writes.popleft()
+                # Until its result is collected, Python takes a write for pending, and leaks it.
+                self._writes.popleft().GetOverlappedResult(True)
             self._writes.append(_winapi.WriteFile(self.end.fileno(), body, True)[0])
         except OSError:
             # A worker must begin no other task. The trainer hears of a death from `receive`.
