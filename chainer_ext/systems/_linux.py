@@ -38,6 +38,7 @@ IS_FORK_SAFE = True
 FULL_MEMORY_ADVICE = "Enlarge /dev/shm (in Docker: --shm-size)"
 flush_file = os.fsync
 
+_MADV_HUGEPAGE = 14  # From the kernel's headers. Some builds of Python lack the name.
 _HUGE_PAGE = 2 << 20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -123,7 +124,7 @@ class MemoryFile(mmap.mmap):
     def __new__(cls) -> MemoryFile:
         memory = super().__new__(cls, -1, 1 << 16, mmap.MAP_PRIVATE)
         with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(_MADV_HUGEPAGE)
         return memory
 
     def write(self, data: Any) -> int:

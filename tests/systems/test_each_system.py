@@ -104,7 +104,9 @@ def test_no_process_or_buffer_outlives_a_killed_trainer(tmp_path):
             trainer.kill()
         assert trainer.stdout.read() == b""  # The worker holds this pipe until it ends.
     wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE, 10)
-    wait_until(lambda: not os.listdir(temporary), 10)
+    # Python's fork server has a socket in a folder, which only an orderly exit removes.
+    wait_until(lambda: not any(path.is_file() for path in temporary.rglob("*")), 10)
+    assert all(name.startswith("pymp-") for name in os.listdir(temporary))
 
 
 def test_mapped_and_open_files_reach_a_process(tmp_path):
@@ -177,7 +179,7 @@ def test_a_second_live_run_is_refused(tmp_path):
 
 @pytest.mark.parametrize("is_loop", [False, True])
 def test_a_killed_run_resumes_exactly(is_loop, tmp_path):
-    sys.path.append(str(ROOT / "tests" / "checkpoint"))
+    sys.path.append(str(ROOT / "tests" / "training" / "checkpoint"))
     from whole_run import run_with_kills
 
     options = {"stop": [60, "iteration"], "every": 2, "width": 4000, "is_loop": is_loop}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import multiprocessing
+import os
 import signal
 import sys
 import time
@@ -77,7 +78,8 @@ class Worker:
             with closing(job_file), self._their_end, lifeline, _main_script(options.imports_main):
                 if is_forked:
                     hold.begin()
-                process.start()
+                with _one_accelerate_thread():
+                    process.start()
                 self.process = process
                 self.lifeline.attach(process)
         finally:
@@ -129,7 +131,7 @@ class Worker:
 
 
 def _preload_in_fork_server() -> None:
-    """Or each worker imports Chainer by itself. Multiprocessing has no getter for this list."""
+    """Has the fork server import Chainer once for all workers. Its list has no public getter."""
     server = importlib.import_module("multiprocessing.forkserver")._forkserver
     if __package__ not in server._preload_modules:
         multiprocessing.set_forkserver_preload([*server._preload_modules, __package__])
@@ -145,6 +147,19 @@ def _main_script(is_imported: bool) -> Iterator[None]:
         yield
     finally:
         sys.modules["__main__"] = main
+
+
+@contextmanager
+def _one_accelerate_thread() -> Iterator[None]:
+    """Apple's BLAS has no call to limit its threads, only a variable that a worker must inherit."""
+    name = "VECLIB_MAXIMUM_THREADS"
+    is_chosen = name in os.environ
+    try:
+        os.environ.setdefault(name, os.environ.get("OMP_NUM_THREADS", "1"))
+        yield
+    finally:
+        if not is_chosen:
+            os.environ.pop(name, None)
 
 
 def stop(workers: list[Worker], patience: float) -> None:
