@@ -95,6 +95,19 @@ _repair(
     "if (not cudnn_enabled and globals().get('_cupy_major', 0) < 14 and",
 )
 
+# CuPy 14 no longer brings the types of half precision into every kernel.
+_repair(
+    "chainermn.communicators._memory_utility",
+    "r'''\n#include <cupy/carray.cuh>",
+    "r'''#include <cuda_fp16.h>\n#include <cupy/carray.cuh>",
+)
+for _name in ("'_memcpy_gather',", "'_memcpy_scatter',"):
+    _repair(
+        "chainer.training.updaters.multiprocess_parallel_updater",
+        _name,
+        f"{_name} preamble=_shims.FLOAT16_HEADER,",
+    )
+
 # Without NCCL, which only this updater needs, CuPy would warn at every import of Chainer.
 _repair(
     "chainer.training.updaters.multiprocess_parallel_updater",

@@ -13,6 +13,13 @@ from numpy.typing import NDArray
 
 own = copy.deepcopy
 
+#: For a CUDA kernel that uses ``float16`` without an argument of that type. CuPy 13 needs none.
+FLOAT16_HEADER = """
+#if __has_include(<cupy/float16.cuh>)
+#include <cupy/float16.cuh>
+#endif
+"""
+
 SCALAR_TYPES = {
     "int": [numpy.int8, numpy.int16, numpy.int32, numpy.int64],
     "float": [numpy.float16, numpy.float32, numpy.float64, numpy.longdouble],

@@ -87,6 +87,8 @@ class Holder:
     [(numpy.array([1]), 0, 1), (numpy.array([0.5]), 0.0, 0.5), (3, numpy.array(0, "u1"), 3)],
 )
 def test_loading_scalars(format, saved, into, loaded):
+    if format == "hdf5":
+        pytest.importorskip("h5py")
     stream, holder = io.BytesIO(), Holder(into)
     getattr(chainer.serializers, f"save_{format}")(stream, Holder(saved))
     stream.seek(0)
@@ -216,6 +218,8 @@ def test_a_zipped_image_dataset_takes_an_iterators_indices(make, tmp_path):
 
 
 def test_a_trainer_resumes_from_hdf5_with_its_log_and_a_new_extension(tmp_path):
+    pytest.importorskip("h5py")
+
     def build(epochs):
         iterator = chainer_ext.SerialIterator(range(4), 2, shuffle=False)
         trainer = recording_trainer(iterator, (epochs, "epoch"), tmp_path)
