@@ -26,7 +26,10 @@ MAX_EPOCH = 2**32
 MAX_GENERATORS = 1024
 
 _PYTORCHS_KEYWORDS = {
-    "num_workers": "n_processes, in MultiprocessIterator and make_iterators",
+    "num_workers": (
+        "n_processes, in MultiprocessIterator and make_iterators. For num_workers=0, use "
+        "SerialIterator: MultiprocessIterator takes n_processes=0 for all CPUs"
+    ),
     "drop_last": 'last_batch="drop"',
     "collate_fn": "converter",
     "sampler": "order_sampler",

@@ -6,6 +6,7 @@ import reprlib
 import sys
 import threading
 import warnings
+from types import FrameType
 from typing import Any
 
 from chainer_ext.protocols import Indices
@@ -33,10 +34,22 @@ def add_note(error: BaseException, note: str) -> None:
 
 def warn(message: str) -> None:
     """Gives a ``RuntimeWarning`` that points at the line which has called this package."""
-    frame, level = sys._getframe(), 1
+    warnings.warn(message, RuntimeWarning, stacklevel=_caller()[1])
+
+
+def warn_again(message: str, category: type[Warning]) -> None:
+    """Like `warn`, but without a registry of what has been shown, so that it may repeat."""
+    frame = _caller()[0]
+    module = frame.f_globals.get("__name__", "")
+    warnings.warn_explicit(message, category, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def _caller() -> tuple[FrameType, int]:
+    """The frame that has called this package, and its stack level for the caller of this."""
+    frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("chainer_ext."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, stacklevel=level)
+    return frame, level
 
 
 def progress_bar(name: str, total: int | None, unit: str = "example", delay: float = 0) -> Any:

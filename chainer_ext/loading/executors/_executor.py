@@ -7,13 +7,13 @@ makes the guess wrong, and it is then dropped. So nothing has to remember to inv
 from __future__ import annotations
 
 import os
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 
 import chainer
 
+from chainer_ext import messages
 from chainer_ext.loading import Loader, ReadAhead, Result, Task
 from chainer_ext.user_code.calling import Config
 
@@ -97,6 +97,4 @@ def warn_of_stall(task: Task, timeout: float, advice: str = "") -> None:
         f"still waiting for {task} after {timeout} s.{advice} "
         "If the dataset is only slow, raise dataset_timeout."
     )
-    category = chainer.iterators.MultiprocessIterator.TimeoutWarning
-    # Without a registry of what has been shown, the default filter lets it repeat.
-    warnings.warn_explicit(message, category, __file__, 1, __name__)
+    messages.warn_again(message, chainer.iterators.MultiprocessIterator.TimeoutWarning)
