@@ -9,6 +9,7 @@ import chainer
 import numpy
 
 from chainer_ext import messages
+from chainer_ext.data.columns import GATHER_ERRORS
 from chainer_ext.loading._sink import BadExample, Claims, Failure, Sink
 from chainer_ext.loading._task import Span, Task
 from chainer_ext.protocols import Dataset, Example, Indices
@@ -36,13 +37,13 @@ class DirectSource(NamedTuple):
     def read(self, task: Task, sink: Sink) -> None:
         try:
             return self.add_to(sink)
-        except Exception:
+        except GATHER_ERRORS:
             sink.clear()  # Reading one by one shows which example is to blame.
         self.fallback.read(task, sink)
 
 
 class ItemSource:
-    """Reads ``dataset[i]``. With `tolerates_errors`, it tries the substitutes of one that raises."""
+    """Reads ``dataset[i]``. With `tolerates_errors`, it tries substitutes for one that raises."""
 
     is_divisible = True
 
@@ -74,13 +75,13 @@ class ItemSource:
                 continue
             except Exception as error:
                 self._note(error, index, span, scope, sink)
-            for spare in () if span.substitutes is None else span.substitutes[scope.offset]:
-                scope.generator = None  # The spare gets the draws that the example would have.
+            for substitute in () if span.substitutes is None else span.substitutes[scope.offset]:
+                scope.generator = None  # The substitute gets the draws that the example would have.
                 try:
-                    yield read(spare)
+                    yield read(substitute)
                     break
                 except Exception as error:
-                    self._note(error, spare, span, scope, sink)
+                    self._note(error, substitute, span, scope, sink)
 
     def _note(
         self, error: Exception, index: numpy.intp, span: Span, scope: Scope, sink: Sink

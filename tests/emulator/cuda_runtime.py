@@ -1,5 +1,6 @@
 """Replaces the functions by which CuPy calls CUDA's driver and runtime."""
 
+import collections
 import ctypes
 import threading
 
@@ -12,6 +13,10 @@ _python.PyCapsule_SetPointer.argtypes = [ctypes.py_object, ctypes.c_void_p]
 _libc.aligned_alloc.restype = ctypes.c_void_p
 _libc.aligned_alloc.argtypes = [ctypes.c_size_t, ctypes.c_size_t]
 _libc.free.argtypes = [ctypes.c_void_p]
+
+#: The latest copies between the host and a device, as ``(direction, bytes)``, for tests to count.
+copies = collections.deque(maxlen=10_000)
+_DIRECTIONS = {1: "to device", 2: "to host"}
 
 _thread = threading.local()
 #: Compute capability 8.0. Every other attribute of a device, such as a limit, is 1024.
@@ -76,7 +81,9 @@ def install():
     def free(pointer, release=_libc.free):
         release(pointer)
 
-    def copy(target, source, size, *_):
+    def copy(target, source, size, kind, *_):
+        if kind in _DIRECTIONS:
+            copies.append((_DIRECTIONS[kind], size))
         ctypes.memmove(target, source, size)
 
     def copy_between_devices(target, _, source, __, size, *___):

@@ -9,7 +9,9 @@ from chainer_ext.data.batches._convert import (
     unwrap_batch,
 )
 from chainer_ext.data.batches._devices import (
+    Uploads,
     check_bounds,
+    fetch_scalars,
     gather,
     get_device,
     is_gpu_array,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import chainer
@@ -9,6 +10,9 @@ import numpy
 
 from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.user_code.inspection import nests
+
+#: Indices that are on a GPU already, by its number and their bytes.
+Uploads = dict[tuple[int, bytes], Any]
 
 #: From this many rows on, one bounds check beforehand is quicker than `take`'s check of each row.
 _MANY = 4096
@@ -27,6 +31,19 @@ def to_host(value: Example) -> Example:
     """The NumPy array of a ``Variable`` or of a CuPy array. Anything else as it is."""
     value = value.array if isinstance(value, chainer.Variable) else value
     return value.get() if is_gpu_array(value) else value
+
+
+def fetch_scalars(nest: Example) -> Example:
+    """`nest` with a float for each CuPy scalar, which takes one transfer from each GPU."""
+    by_gpu: dict[int, list[Any]] = defaultdict(list)
+    for leaf in filter(is_gpu_array, nests.leaves(nest)):
+        by_gpu[leaf.device.id].append(leaf)
+    floats: dict[int, float] = {}
+    for scalars in by_gpu.values():
+        with scalars[0].device:
+            stacked = chainer.backends.cuda.cupy.stack(scalars).get()
+        floats.update(zip(map(id, scalars), stacked.tolist()))
+    return nests.map_leaves(lambda leaf: floats.get(id(leaf), leaf), nest) if floats else nest
 
 
 def get_device(spec: Any) -> Any:
@@ -82,12 +99,19 @@ def _has_gpu(cupy: Any) -> bool:
         return False
 
 
-def gather(array: Any, rows: Indices) -> Any:
-    """These rows of a NumPy or CuPy array, as a new array on its device."""
+def gather(array: Any, rows: Indices, uploads: Uploads | None = None) -> Any:
+    """These rows of a NumPy or CuPy array, as a new array on its device.
+
+    The columns of a batch share one `uploads`, so that their rows go to each GPU once.
+    """
     if not isinstance(array, numpy.ndarray):
         check_bounds(rows, len(array))
+        uploads = {} if uploads is None else uploads
         with array.device as gpu:
-            return array[_upload(rows, gpu)]
+            key = gpu.id, rows.tobytes()
+            if key not in uploads:
+                uploads[key] = _upload(rows, gpu)
+            return array[uploads[key]]
     if type(array) is numpy.memmap:
         array = numpy.asarray(array)  # Or the result would be a memmap of no file.
     flags = array.flags

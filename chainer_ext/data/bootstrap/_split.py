@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy
+from chainer import datasets
 from numpy.typing import ArrayLike
 
 from chainer_ext import messages
-from chainer_ext.data.batches import get_device, is_gpu_array, send
+from chainer_ext.data.batches import Uploads, get_device, is_gpu_array, send
 from chainer_ext.data.bootstrap._units import Units
 from chainer_ext.data.columns import (
     LazyColumn,
@@ -45,7 +46,8 @@ class Table:
         self.data = send(data, device)
 
     def __getitem__(self, rows: Indices) -> Example:
-        return nests.map_leaves(lambda column: take_rows(column, rows), self.data)
+        uploads: Uploads = {}
+        return nests.map_leaves(lambda column: take_rows(column, rows, uploads), self.data)
 
     def beside(self, name: str, values: ArrayLike) -> Any:
         """Checks that there is a value for each row."""
@@ -113,6 +115,16 @@ def _as_columns(name: str, value: Any) -> Any:
         return as_column(name, value)
     if is_lazy_array(value):
         return as_lazy(name, value)
+    if type(value) in (datasets.TupleDataset, datasets.DictDataset):
+        held = value._datasets
+        keys = held if isinstance(held, dict) else range(len(held))
+        columns = {key: _as_one_column(f"{name}[{key!r}]", held[key]) for key in keys}
+        return columns if isinstance(held, dict) else tuple(columns.values())
+    if type(value) is datasets.SubDataset:  # As `split_dataset` gives.
+        rows = numpy.arange(value._start, value._finish)
+        rows = rows if value._order is None else numpy.asarray(value._order)[rows]
+        whole = _as_columns(name, value._dataset)
+        return nests.map_leaves(lambda column: take_rows(column, rows, {}), whole)
     if isinstance(value, (Mapping, list, tuple)) and not value:
         raise ValueError(f"{name} must not be empty, but is {value!r}")
     if isinstance(value, Mapping):
@@ -120,7 +132,15 @@ def _as_columns(name: str, value: Any) -> Any:
     if isinstance(value, (list, tuple)) and _holds_columns(value[0]):
         items = [_as_columns(f"{name}[{i}]", item) for i, item in enumerate(value)]
         return items if isinstance(value, list) else tuple(items)
+    return _as_one_column(name, value)
+
+
+def _as_one_column(name: str, value: Any) -> Any:
+    if is_lazy_array(value) and not is_table(value):
+        return as_lazy(name, value)
     value = as_column(name, value)
+    if isinstance(value, LazyColumn):
+        return value
     try:
         array = value if is_gpu_array(value) else numpy.asanyarray(value)
     except ValueError as error:

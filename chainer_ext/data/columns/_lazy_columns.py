@@ -10,9 +10,9 @@ from typing import Any
 import numpy
 
 from chainer_ext import checks
-from chainer_ext.data.batches import check_bounds, gather, is_plain
+from chainer_ext.data.batches import Uploads, check_bounds, gather, is_plain
 from chainer_ext.data.columns._hdf5 import reduce_hdf5
-from chainer_ext.data.columns._selection import Copies, Selection
+from chainer_ext.data.columns._selection import ColumnError, Copies, Selection
 from chainer_ext.data.columns._selectors import SELECTORS
 from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.user_code.inspection import Layout
@@ -41,7 +41,10 @@ class LazyColumn:
     def _select(self, rows: Indices) -> Selection:
         def read() -> Array | list[Example]:
             check_bounds(rows, self._length)
-            array = self.take(rows % self._length)
+            try:
+                array = self.take(rows % self._length)
+            except Exception as error:  # Each library has its own.
+                raise ColumnError from error
             return array if is_plain(array.dtype) else list(array)
 
         return Selection(Layout(None), [Copies(read)])
@@ -177,5 +180,5 @@ def unmasked(name: str, value: Any) -> Any:
     return value.filled(numpy.nan)
 
 
-def take_rows(column: Any, rows: Indices) -> Any:
-    return column.take(rows) if isinstance(column, LazyColumn) else gather(column, rows)
+def take_rows(column: Any, rows: Indices, uploads: Uploads) -> Any:
+    return column.take(rows) if isinstance(column, LazyColumn) else gather(column, rows, uploads)

@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Union
 
 import numpy
 
-from chainer_ext.data.batches import Batch, Column, Columns, Ragged, check_bounds, gather
+from chainer_ext.data.batches import Batch, Column, Columns, Ragged, Uploads, check_bounds, gather
 from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.user_code.inspection import Layout
+
+
+class ColumnError(Exception):
+    """Another library has failed to read some rows of a column."""
+
+
+#: What a gather raises for the data's sake: an index out of range, examples that do not stack, a
+#: padding that does not fit, a damaged file. The rows are then read one by one, which names the
+#: example. Any other error is a fault of ours, and must not pass as lost speed.
+GATHER_ERRORS = (LookupError, ValueError, OverflowError, ColumnError)
 
 
 class Views:
@@ -18,8 +29,8 @@ class Views:
     def __init__(self, array: Array, indices: Indices) -> None:
         self.array, self.indices = array, indices
 
-    def stack(self) -> Column:
-        return gather(self.array, self.indices)  # type: ignore[no-any-return]
+    def stack(self, uploads: Uploads | None = None) -> Column:
+        return gather(self.array, self.indices, uploads)  # type: ignore[no-any-return]
 
     def views(self) -> list[Example] | None:
         if not isinstance(self.array, numpy.ndarray):
@@ -81,6 +92,10 @@ class Joined(NamedTuple):
 ColumnSelection = Union[Views, Copies, Joined]
 
 
+def _stack(column: ColumnSelection, uploads: Uploads) -> Column:
+    return column.stack(uploads) if isinstance(column, Views) else column.stack()
+
+
 def _copied(column: ColumnSelection) -> Column:
     stacked = column.stack()
     return stacked.compact() if isinstance(stacked, Ragged) else stacked
@@ -91,16 +106,18 @@ class Selection(NamedTuple):
     columns: list[ColumnSelection]
 
     def stack(self) -> Columns:
-        return Columns(self.layout, [column.stack() for column in self.columns])
+        uploads: Uploads = {}
+        return Columns(self.layout, [_stack(column, uploads) for column in self.columns])
 
     def rows(self) -> Batch:
         """As the dataset would give them. Views are stacked only if a converter asks for that."""
         fields: list[Sequence[Example]] = []
         columns: list[Column | Callable[[], Column]] = []
+        uploads: Uploads = {}
         for column in self.columns:
             if views := column.views():
                 fields.append(views)
-                columns.append(column.stack)
+                columns.append(partial(_stack, column, uploads))
             else:
                 copies = _copied(column)
                 fields.append(list(copies))
