@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import chainer
@@ -12,12 +13,16 @@ import numpy
 from chainer.training import extensions
 
 from chainer_ext import checks, messages
+from chainer_ext.data.batches import fetch_scalars
 from chainer_ext.data.epochs import BatchedDataset
 from chainer_ext.iterators import communicator_of, has_batch_items, unwrap
 from chainer_ext.protocols import Communicator, Converter, Example, from_all_ranks
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import scalar
 from chainer_ext.user_code.inspection import nests
+
+#: The scores of so many batches are fetched from a GPU at once, since each fetch waits for it.
+_BLOCK = 1000
 
 
 class Evaluator(extensions.Evaluator):  # type: ignore[misc]
@@ -55,7 +60,10 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
         self._unweighted: set[str] = set()
 
     def initialize(self, trainer: Trainer) -> None:
-        self._ranks()  # A refusal comes now, and not after the first epoch.
+        # A refusal comes now, and not after the first epoch.
+        self._ranks()
+        if type(self).evaluate is Evaluator.evaluate:
+            _refuse_endless(self.get_iterator("main"))
 
     def __call__(self, trainer: Trainer | None = None) -> dict[str, float]:
         for entry in getattr(trainer, "_extensions", {}).values():
@@ -81,13 +89,13 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
         if self.eval_hook:
             self.eval_hook(self)
         sums: dict[str, Any] = defaultdict(lambda: numpy.zeros(2))
-        for observation, size in self._observations():
-            for key, reported in observation.items():
-                if numbers := scalar(reported):
-                    value = numbers[0]
-                    weight = 1 if key in self._unweighted else size
-                    if len(numbers) > 1:
-                        weight = numbers[1]
+        scores = self._scores()
+        while block := list(islice(scores, _BLOCK)):
+            for observation, size in fetch_scalars(block):
+                if not 0 <= size < numpy.inf:
+                    raise _bad_count(size)
+                for key, (value, *weights) in observation.items():
+                    weight = weights[0] if weights else 1 if key in self._unweighted else size
                     sums[key] += (value * weight if weight else 0, weight)
         shares = from_all_ranks(communicator, dict(sums))
         keys = dict.fromkeys(key for share in shares for key in share)
@@ -96,8 +104,10 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
         }
         return {key: total[0] / total[1] for key, total in totals.items() if total[1]}
 
-    def _observations(self) -> Iterator[tuple[dict[str, object], float]]:
+    def _scores(self) -> Iterator[tuple[dict[str, list[Any]], Any]]:
+        """For each batch, the numbers that were reported and how much it counts."""
         iterator = self.get_iterator("main")
+        _refuse_endless(iterator)
         function = self.eval_func or self.get_target("main")
         counts_rows = has_batch_items(iterator, self.converter)
         if hasattr(iterator, "reset"):
@@ -116,18 +126,28 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
                     else:
                         size = _rows(iterator, arrays) if counts_rows else len(batch)
                     nests.call_with(function, arrays)
-            yield observation, size
+            scores = {key: scalar(value, waits=False) for key, value in observation.items()}
+            yield {key: numbers for key, numbers in scores.items() if numbers}, size
             if bar:
                 bar.update()
         if bar:
             bar.close()
 
 
-def _counted(count: Callable[..., Any], arrays: Example) -> float:
-    numbers = scalar(result := nests.call_with(count, arrays))
-    if len(numbers) != 1 or not 0 <= numbers[0] < numpy.inf:
-        raise ValueError(f"count must return a number from 0 up, not {messages.brief(result)}")
+def _refuse_endless(iterator: object) -> None:
+    if getattr(unwrap(iterator), "repeat", False):
+        raise ValueError("the Evaluator's iterator repeats, so it never ends: give it repeat=False")
+
+
+def _counted(count: Callable[..., Any], arrays: Example) -> Any:
+    numbers = scalar(result := nests.call_with(count, arrays), waits=False)
+    if len(numbers) != 1:
+        raise _bad_count(result)
     return numbers[0]
+
+
+def _bad_count(result: object) -> ValueError:
+    return ValueError(f"count must return a number from 0 up, not {messages.brief(result)}")
 
 
 def _rows(iterator: Any, arrays: Example) -> int:

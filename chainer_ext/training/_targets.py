@@ -8,6 +8,7 @@ from typing import Any
 
 import chainer
 
+from chainer_ext.data.batches import is_gpu_array
 from chainer_ext.iterators import unwrap
 from chainer_ext.training._protocols import Trainer
 
@@ -40,12 +41,22 @@ def iterators_of(trainer: Trainer) -> dict[str, Any]:
     return found
 
 
-def scalar(reported: Any) -> list[float]:
-    """A reported number, followed by its weight if it has one. Empty for anything else."""
+def scalar(reported: Any, waits: bool = True) -> list[Any]:
+    """A reported number, followed by its weight if it has one. Empty for anything else.
+
+    They are floats. Unless it `waits`, one that is on a GPU is a copy there.
+    """
     parts: list[Any] = [
         getattr(x, "array", x) for x in (reported if type(reported) is tuple else [reported])
     ]
     is_scalar = all(isinstance(x, numbers.Real) or getattr(x, "ndim", None) == 0 for x in parts)
     with suppress(TypeError, ValueError):
-        return list(map(float, parts)) if is_scalar else []
+        return list(map(float if waits else _float_or_copy, parts)) if is_scalar else []
     return []
+
+
+def _float_or_copy(number: Any) -> Any:
+    if not is_gpu_array(number) or number.dtype.kind == "c":
+        return float(number)
+    with number.device:
+        return number.astype(float)
