@@ -15,7 +15,7 @@ from chainer_ext.iterators import unwrap
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import PRIORITY_FIRST, is_follower
 from chainer_ext.training._time_table import Seconds, time_table
-from chainer_ext.training._timing import timed_class, timed_converter, timed_entry_class
+from chainer_ext.training._timing import time_extension, timed_class, timed_converter
 
 #: The clock, the examples served, and the seconds of waiting and of converting.
 _Counters = tuple[float, int, float, float]
@@ -56,11 +56,10 @@ class LoaderReport(chainer.training.Extension):  # type: ignore[misc]
             self._converter = self._updater.converter
             self._stand_in = timed_converter(self._converter, self._count_conversion)
             self._updater.converter = self._stand_in
-        for name, entry in trainer._extensions.items():
-            is_timed = isinstance(getattr(type(entry), "extension", None), property)
-            if not (is_timed or entry.extension is self):
-                call = functools.partial(_call_for_reports, name, _reports_of(trainer))
-                self._lend_class(entry, timed_entry_class(type(entry), call))
+        reports = _reports_of(trainer)
+        for name, entry in list(trainer._extensions.items()):
+            if entry.extension is not self:
+                time_extension(trainer, name, functools.partial(_call_for_reports, name, reports))
         self._seconds_by_name = {}
         self._first = self._last = self._read()
         self._final = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,8 +11,6 @@ import chainer
 
 from chainer_ext.protocols import Converter
 from chainer_ext.training._protocols import Trainer
-
-_RUN = chainer.training.Trainer.run.__code__
 
 
 @contextmanager
@@ -56,22 +53,19 @@ def timed_class(kind: Any) -> type:
     return type(kind.__name__, (kind,), members)
 
 
-def timed_entry_class(kind: type, call: Callable[[Any, Trainer], object]) -> type:
-    """A subclass for the entry in which a trainer keeps an extension.
+def time_extension(trainer: Trainer, name: str, call: Callable[[Any, Trainer], object]) -> None:
+    """Makes the present ``Trainer.run`` pass an extension to `call`, in place of calling it.
 
-    ``Trainer.run`` alone gets a stand-in, which passes the extension to `call`. Everybody else,
-    such as a snapshot or ``get_extension``, sees the extension itself.
+    ``run`` has listed the trainer's entries before it initializes extensions, and uses only that
+    list. So its entry gets a stand-in. The trainer gets a plain entry with the same attributes,
+    in which a snapshot or ``get_extension`` finds the extension itself.
     """
-
-    def get(entry: object) -> object:
-        extension = vars(entry)["extension"]
-        is_for_run = sys._getframe(1).f_code is _RUN
-        return _TimedExtension(extension, call) if is_for_run else extension
-
-    def assign(entry: object, extension: object) -> None:
-        vars(entry)["extension"] = extension
-
-    return type(kind.__name__, (kind,), {"extension": property(get, assign)})
+    runs_entry = trainer._extensions[name]
+    kind = type(runs_entry)
+    plain_entry = trainer._extensions[name] = object.__new__(kind)
+    plain_entry.__dict__ = runs_entry.__dict__
+    stand_in = property(lambda _: _TimedExtension(plain_entry.extension, call))
+    runs_entry.__class__ = type(kind.__name__, (kind,), {"extension": stand_in})
 
 
 class _TimedExtension:

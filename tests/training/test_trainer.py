@@ -66,6 +66,7 @@ def test_autoload_with_each_writer(make, writer, uninterrupted, tmp_path):
 
 
 def test_hdf5(make, uninterrupted, tmp_path):
+    pytest.importorskip("h5py")
     first, second = toolkit_trainer(make, 7, tmp_path), toolkit_trainer(make, 20, tmp_path, seed=1)
     first.run()
     chainer.serializers.save_hdf5(tmp_path / "s.h5", first)
