@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any
+from collections import Counter, defaultdict
+from typing import Any, Union
 
 import numpy
 
@@ -15,7 +16,10 @@ from chainer_ext.messages import progress_bar
 from chainer_ext.protocols import Dataset, Indices
 from chainer_ext.tools._fields import Tally
 from chainer_ext.tools._plot import plot
-from chainer_ext.tools._values import Value, values_of
+from chainer_ext.tools._values import Arity, Value, values_of
+
+#: What is to be said of an example, or else what it has raised.
+Inspection = Union[list[Union[Value, Arity]], str]
 
 _SHOWN = 10  # Problems in the text.
 _PICTURES = 16
@@ -33,17 +37,34 @@ class Report:
         self.problems: dict[int, str] = {}
         self._size, self._indices = size, indices
         self._fields: dict[str, Tally] = {}
+        self._arities: dict[str, Counter[object]] = defaultdict(Counter)
         self._read = numpy.zeros(len(indices), bool)
 
-    def _add(self, row: int, values: list[Value] | str) -> None:
+    def _add(self, row: int, values: Inspection) -> None:
         if isinstance(values, str):
             self.problems[int(self._indices[row])] = values
             return
         self._read[row] = True
         for value in values:
+            if isinstance(value, Arity):
+                self._arities[value.name][value.size] += 1
+                continue
             if value.name not in self._fields:
                 self._fields[value.name] = Tally(value.name)
             self._fields[value.name].add(row, value)
+
+    def _sequences(self) -> set[str]:
+        """The tuples whose size varies too much for their items to be fields."""
+        found = set()
+        for name, sizes in self._arities.items():
+            # A tree has a bare leaf in the place of some tuples.
+            tally = self._fields.get(name or "example")
+            leaves = len(tally.rows) - sizes[None] if tally else 0
+            counts = [*sizes.values(), leaves]
+            is_split = sizes.keys() != {None}
+            if is_split and (len(sizes) > 3 or max(counts) < 0.75 * sum(counts)):
+                found.add(name)
+        return found
 
     def _judge(self) -> None:
         read = numpy.flatnonzero(self._read)
@@ -71,9 +92,11 @@ class Report:
             lines.append("  and more, in .problems")
         return "\n".join(lines)
 
-    def _add_pictures(self, row: int, values: list[Value] | str) -> None:
+    def _add_pictures(self, row: int, values: Inspection) -> None:
         for value in () if isinstance(values, str) else values:
-            if value.thumbnail is not None and value.name in self._fields:
+            if isinstance(value, Arity) or value.thumbnail is None:
+                continue
+            if value.name in self._fields:
                 self._fields[value.name].pictures[row] = value.thumbnail
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
@@ -103,7 +126,7 @@ def describe(dataset: Any, n: int | None = None, *, n_processes: int | None = No
     Returns:
         A report to print. Its ``problems`` maps indices to reasons, and ``plot()`` draws it.
     """
-    dataset = as_dataset("dataset", dataset, splits_frames=True)
+    dataset = as_dataset("dataset", dataset, is_described=True)
     if not is_indexed(dataset):
         raise TypeError(
             f"dataset must have __len__ and __getitem__, but is {messages.brief(dataset)}. "
@@ -114,10 +137,24 @@ def describe(dataset: Any, n: int | None = None, *, n_processes: int | None = No
         raise ValueError("dataset is empty, so there is nothing to describe")
     count = size if n is None else min(checks.whole("n", n), size)
     indices = numpy.linspace(0, size - 1, count).round().astype(numpy.intp)
-    report = Report(size, indices)
     workers = workers_for(dataset, n_processes)
+    report = _read(dataset, indices, workers, set())
+    if sequences := report._sequences():  # Only the whole dataset tells tokens from fields.
+        report = _read(dataset, indices, workers, sequences)
+    report._judge()
 
-    inspected = _Inspected(dataset, indices, math.ceil(count / _PICTURES))
+    if report.problems and any(field.pictures for field in report._fields.values()):
+        rows = indices.searchsorted(list(report.problems)[:_PICTURES_OF_PROBLEMS])
+        inspected = _Inspected(dataset, indices, 1, sequences)
+        with Reader(inspected, rows, 1, workers=workers, copy=_same) as reader:
+            for (row,), (values,), _ in reader:
+                report._add_pictures(int(row), values)
+    return report
+
+
+def _read(dataset: Dataset, indices: Indices, workers: Any, sequences: set[str]) -> Report:
+    report, count = Report(len(dataset), indices), len(indices)
+    inspected = _Inspected(dataset, indices, math.ceil(count / _PICTURES), sequences)
     batch_size = max(min(count // 64, 256), 1)
     with Reader(inspected, None, batch_size, workers=workers, copy=_same) as reader:
         with progress_bar("describe", count, delay=2) as bar:
@@ -125,14 +162,6 @@ def describe(dataset: Any, n: int | None = None, *, n_processes: int | None = No
                 for row, values in zip(rows.tolist(), batch):
                     report._add(row, values)
                 bar.update(len(batch))
-    report._judge()
-
-    if report.problems and any(field.pictures for field in report._fields.values()):
-        rows = indices.searchsorted(list(report.problems)[:_PICTURES_OF_PROBLEMS])
-        inspected = _Inspected(dataset, indices, 1)
-        with Reader(inspected, rows, 1, workers=workers, copy=_same) as reader:
-            for (row,), (values,), _ in reader:
-                report._add_pictures(int(row), values)
     return report
 
 
@@ -143,7 +172,10 @@ def _same(values: object) -> object:
 class _Inspected:
     """Gives what is to be said of each example, or else what it has raised."""
 
-    def __init__(self, dataset: Dataset, indices: Indices, rows_per_picture: int) -> None:
+    def __init__(
+        self, dataset: Dataset, indices: Indices, rows_per_picture: int, sequences: set[str]
+    ) -> None:
+        self._sequences = sequences
         self._dataset = dataset
         self._indices = indices
         self._rows_per_picture = rows_per_picture
@@ -151,9 +183,9 @@ class _Inspected:
     def __len__(self) -> int:
         return len(self._indices)
 
-    def __getitem__(self, row: int) -> list[Value] | str:
+    def __getitem__(self, row: int) -> Inspection:
         try:
             example = self._dataset[self._indices[row]]
         except Exception as error:
             return f"raises {type(error).__name__}: {error}"[:300]
-        return list(values_of(example, "", row % self._rows_per_picture == 0))
+        return list(values_of(example, "", row % self._rows_per_picture == 0, self._sequences))

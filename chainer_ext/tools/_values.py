@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy
 
 from chainer_ext.data.batches import to_host
+from chainer_ext.data.columns import Null
 from chainer_ext.protocols import Array, Example
 from chainer_ext.user_code.inspection import nests
 
@@ -36,13 +37,40 @@ class Value(NamedTuple):
     thumbnail: Array | None = None
 
 
-def values_of(example: Example, name: str, keeps_picture: bool) -> Iterator[Value]:
+class Arity(NamedTuple):
+    """The length and depth of a tuple or list of tokens that was split into fields, else None."""
+
+    name: str
+    size: tuple[int, int] | None
+
+
+def values_of(
+    example: Example, name: str, keeps_picture: bool, sequences: Container[str]
+) -> Iterator[Value | Arity]:
+    """`sequences` names the fields that are known to hold tokens or trees of any size."""
+    if name in sequences:
+        items = example if isinstance(example, (tuple, list)) else [example]
+        found = Value(name or "example", ("sequence", "", (len(items),)), is_sequence=True)
+        yield _with_numbers(found, _numbers_in(items))
+        return
     fields = _fields(example, is_whole_example=not name)
+    if isinstance(example, (tuple, list)) and _holds_tokens(example):
+        # A whole example may hold a tree beside its label, so its own depth says nothing.
+        yield Arity(name, (len(example), _depth(example) if name else 0) if fields else None)
     if fields is None:
         yield _value(name or "example", to_host(example), keeps_picture)
         return
     for key, item in fields.items():
-        yield from values_of(item, f"{name}[{key!r}]", keeps_picture)
+        yield from values_of(item, f"{name}[{key!r}]", keeps_picture, sequences)
+
+
+def _depth(value: object) -> int:
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, tuple) else 0
+
+
+def _holds_tokens(items: tuple[Any, ...] | list[Any]) -> bool:
+    kinds = set(map(type, items))
+    return all(issubclass(kind, (str, int, float, numpy.generic, tuple, list)) for kind in kinds)
 
 
 def _fields(value: Example, is_whole_example: bool) -> Mapping[Any, Example] | None:
@@ -65,6 +93,8 @@ def _fields(value: Example, is_whole_example: bool) -> Mapping[Any, Example] | N
 
 def _value(name: str, value: Example, keeps_picture: bool) -> Value:
     kind = "ndarray" if isinstance(value, numpy.ndarray) else type(value).__name__
+    if isinstance(value, Null):
+        return Value(name, ("null", "", ()), flaw="a null")
     if isinstance(value, (str, bytes)):
         word = value if isinstance(value, str) and len(value) < 40 else None
         return Value(name, (kind, "", (len(value),)), label=word, is_sequence=True)
@@ -81,9 +111,8 @@ def _value(name: str, value: Example, keeps_picture: bool) -> Value:
         found = Value(name, (kind, "", (len(value),)), is_sequence=not is_matrix)
         return _with_numbers(found, data)
     data = _as_array(value)
-    dtype = (
-        _dtype_name(data.dtype) if hasattr(value, "dtype") and data.dtype.kind not in "SU" else ""
-    )
+    has_dtype = hasattr(value, "dtype") or hasattr(type(value), "__array_interface__")  # As PIL's.
+    dtype = _dtype_name(data.dtype) if has_dtype and data.dtype.kind not in "SU" else ""
     kind = "scalar" if isinstance(value, numpy.generic) else kind
     found = _with_numbers(Value(name, (kind, dtype, data.shape)), data)
     picture = _as_picture(data) if data.dtype.kind in "biuf" else None

@@ -1,4 +1,4 @@
-"""The one door by which a user's data becomes a dataset: something that gives rows by position."""
+"""Turns a user's data into a dataset, which gives rows by position. All public names use it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from chainer import datasets
 
 from chainer_ext import messages
 from chainer_ext.data.columns._lazy_columns import Frame, UnmaskedRows, unmasked
-from chainer_ext.data.columns._tables import as_lazy, is_lazy_array, is_table, table_rows
+from chainer_ext.data.columns._tables import NULL, as_lazy, is_lazy_array, is_table, table_rows
 
 #: Chainer's wrappers, and the attribute in which each keeps what it wraps.
 _WRAPPERS = {
@@ -25,41 +25,58 @@ _WRAPPERS = {
     datasets.TransformDataset: "_dataset",
 }
 _MOST_FRAME_FIELDS = 32
+_MOST_TUPLE_COLUMNS = 8
 
 
 def as_dataset(
-    name: str, data: Any, *, splits_tuple: bool = True, splits_frames: bool = False
+    name: str, data: Any, *, splits_tuple: bool = True, is_described: bool = False
 ) -> Any:
     """`data` itself if it gives its rows rightly, or else a view of it that does.
 
     Args:
         name: What the user calls it, for messages.
         splits_tuple: Whether a tuple holds columns. To Chainer's iterators it holds examples.
-        splits_frames: Whether the row of a narrow frame is a dict, and not a vector.
+        is_described: Whether it is for `describe`. The row of a narrow frame is then a dict, and
+            not a vector, and a null is `NULL` where it would be refused.
     """
     _refuse_path(name, data)
     if is_table(data):  # First, as one of SciPy's formats is a dict.
-        return _table(name, data, splits_frames)
+        return _table(name, data, is_described)
     if isinstance(data, Mapping) and all(isinstance(key, str) for key in data):
-        return _dict_dataset(_columns(name, data, splits_frames))
+        return _dict_dataset(_columns(name, data, is_described))
     if isinstance(data, tuple) and splits_tuple:
-        return datasets.TupleDataset(*_columns(name, data, splits_frames).values())
+        return datasets.TupleDataset(*_columns(name, data, is_described).values())
     if is_lazy_array(data) and not hasattr(data, "__getitems__"):
         return UnmaskedRows(name, data) if hasattr(data, "__len__") else as_lazy(name, data)
-    return _rewrapped(name, unmasked(name, data), splits_frames)
+    return _rewrapped(name, unmasked(name, data), is_described)
 
 
-def as_column(name: str, data: Any, splits_frames: bool = False) -> Any:
+def as_column(name: str, data: Any, is_described: bool = False) -> Any:
     """Like `as_dataset`, for one field of the examples."""
     if type(data) is list:
-        return _as_floats(name, data)
-    return as_dataset(name, data, splits_tuple=False, splits_frames=splits_frames)
+        return _as_floats(name, data, is_described)
+    return as_dataset(name, data, splits_tuple=False, is_described=is_described)
 
 
 def is_indexed(dataset: object) -> bool:
     torch = sys.modules.get("torch.utils.data")  # Its streams inherit a `__getitem__` that raises.
     is_stream = torch is not None and isinstance(dataset, torch.IterableDataset)
     return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_stream
+
+
+def refuse_columns_in_tuple(data: object) -> None:
+    """Chainer's iterators would serve ``(x, y)`` as two examples, where a user may mean columns."""
+    if type(data) is not tuple or not 0 < len(data) <= _MOST_TUPLE_COLUMNS:
+        return
+    shapes = [(len(x),) if type(x) is list else tuple(getattr(x, "shape", ())) for x in data]
+    lengths = {shape[0] if shape else 0 for shape in shapes}
+    has_array = any(type(x) is not list for x in data)
+    if has_array and len(lengths) == 1 and (length := lengths.pop()) > len(data):
+        raise ValueError(
+            f"dataset is a tuple of {len(data)} arrays of {length:,} rows, which is unclear. "
+            "If they are columns, pass TupleDataset(*dataset). If each is an example, pass "
+            "list(dataset)"
+        )
 
 
 def _refuse_path(name: str, data: object) -> None:
@@ -78,11 +95,11 @@ def _refuse_path(name: str, data: object) -> None:
     raise TypeError(f"{name} must be a dataset, but is the path {data!r}: {advice}")
 
 
-def _table(name: str, table: Any, splits_frames: bool) -> Any:
-    rows = table_rows(name, table)
+def _table(name: str, table: Any, is_described: bool) -> Any:
+    rows = table_rows(name, table, keeps_nulls=is_described)
     if isinstance(rows, Frame):
         columns = rows.labelled_columns()
-        if splits_frames and len(dict(columns)) == len(columns) <= _MOST_FRAME_FIELDS:
+        if is_described and len(dict(columns)) == len(columns) <= _MOST_FRAME_FIELDS:
             return _dict_dataset(dict(columns))
         rows.refuse_rounding()
     return rows
@@ -95,9 +112,9 @@ def _dict_dataset(columns: dict[Any, Any]) -> Any:
     return dataset
 
 
-def _columns(name: str, data: Any, splits_frames: bool) -> dict[Any, Any]:
+def _columns(name: str, data: Any, is_described: bool) -> dict[Any, Any]:
     given = dict(data.items() if isinstance(data, Mapping) else enumerate(data))
-    columns = {key: as_column(f"{name}[{key!r}]", x, splits_frames) for key, x in given.items()}
+    columns = {key: as_column(f"{name}[{key!r}]", x, is_described) for key, x in given.items()}
     are_columns = all(
         hasattr(column, "__len__") and not isinstance(column, (str, bytes))
         for column in columns.values()
@@ -114,10 +131,12 @@ def _columns(name: str, data: Any, splits_frames: bool) -> dict[Any, Any]:
     return columns
 
 
-def _as_floats(name: str, values: list[Any]) -> list[Any]:
+def _as_floats(name: str, values: list[Any], keeps_nulls: bool) -> list[Any]:
     """JSON has one kind of number, so whole numbers among floats are floats, and a null is NaN."""
     kinds = set(map(type, values))
     if int in kinds and kinds == {int, type(None)}:
+        if keeps_nulls:
+            return [NULL if value is None else value for value in values]
         raise ValueError(f"{name} has nulls, which only a column of floats can hold")
     if not {float} < kinds <= {float, int, type(None)}:
         return values
@@ -129,8 +148,8 @@ def _as_floats(name: str, values: list[Any]) -> list[Any]:
     return [numpy.nan if value is None else float(value) for value in values]
 
 
-def _rewrapped(name: str, dataset: Any, splits_frames: bool) -> Any:
-    """A copy of one of Chainer's wrappers, if anything within it must come through the door."""
+def _rewrapped(name: str, dataset: Any, is_described: bool) -> Any:
+    """A copy of one of Chainer's wrappers, if anything within it must be converted."""
     wrapper = next((kind for kind in _WRAPPERS if isinstance(dataset, kind)), None)
     held = None if wrapper is None else vars(dataset).get(_WRAPPERS[wrapper])
     if wrapper is None or held is None:
@@ -149,19 +168,19 @@ def _rewrapped(name: str, dataset: Any, splits_frames: bool) -> Any:
     for key, part in parts.items():
         is_sequence = isinstance(part, (str, bytes, Mapping)) and not is_table(part)
         own_name = name if is_single else f"{name}[{key!r}]"
-        options = {"splits_tuple": False, "splits_frames": splits_frames and not is_single}
+        options = {"splits_tuple": False, "is_described": is_described and not is_single}
         rows[key] = part if is_sequence else as_dataset(own_name, part, **options)
     if all(rows[key] is parts[key] for key in parts):
         return dataset
-    twin = copy.copy(dataset)
+    duplicate = copy.copy(dataset)
     if is_single:
         replaced = rows[0]
     elif isinstance(held, dict):
         replaced = rows
     else:
         replaced = tuple(rows.values())
-    setattr(twin, _WRAPPERS[wrapper], replaced)
-    return twin
+    setattr(duplicate, _WRAPPERS[wrapper], replaced)
+    return duplicate
 
 
 def _refuse_labels(name: str, dataset: object, parts: Any) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import chainer
@@ -15,6 +15,17 @@ from chainer_ext.protocols import Array
 
 _IN_MEMORY = ("__array_interface__", "__array_struct__", "__cuda_array_interface__", "__dlpack__")
 _CHAINERS = (chainer.Variable, chainer.dataset.DatasetMixin)
+
+
+class Null:
+    """Stands for a missing cell, so that `describe` can report it."""
+
+
+NULL = Null()
+
+
+class _NullsError(ValueError):
+    pass
 
 
 def is_table(value: object) -> bool:
@@ -35,15 +46,16 @@ def is_lazy_array(value: object) -> bool:
     return is_array and not is_in_memory and not isinstance(value, _CHAINERS)
 
 
-def table_rows(name: str, value: Any) -> Array | LazyColumn:
+def table_rows(name: str, value: Any, keeps_nulls: bool) -> Array | LazyColumn:
     """The rows of what `is_table`, by position."""
+    read = _values_or_nulls if keeps_nulls else _values
     if hasattr(type(value), "columns"):
-        return _frame(name, value)
+        return _frame(name, value, read)
     if hasattr(value, "tocsr"):
         return Sparse(value)
     if hasattr(value, "isna") or hasattr(value, "null_count"):
         is_struct = hasattr(getattr(value, "dtype", None), "to_schema")  # That of Polars.
-        return _frame(name, value.struct.unnest()) if is_struct else _values(name, value)
+        return _frame(name, value.struct.unnest(), read) if is_struct else read(name, value)
     return as_lazy(name, value)
 
 
@@ -53,7 +65,7 @@ def as_lazy(name: str, value: Any) -> LazyArray:
     return (HDF5Array if hasattr(value, "read_direct") else LazyArray)(name, value)
 
 
-def _frame(name: str, frame: Any) -> Frame:
+def _frame(name: str, frame: Any, read: Callable[[str, Any], Array]) -> Frame:
     if hasattr(frame, "iloc"):
         columns = list(frame.items())
     elif hasattr(frame, "column_names"):  # Arrow keeps the index of a pandas frame as columns.
@@ -61,7 +73,22 @@ def _frame(name: str, frame: Any) -> Frame:
         columns = [x for x in zip(frame.column_names, frame.columns) if x[0] not in index]
     else:
         columns = [(label, frame[label]) for label in frame.columns]
-    return Frame(name, [(label, _values(f"{name}[{label!r}]", x)) for label, x in columns])
+    return Frame(name, [(label, read(f"{name}[{label!r}]", x)) for label, x in columns])
+
+
+def _values_or_nulls(name: str, column: Any) -> Array:
+    with suppress(_NullsError):
+        return _values(name, column)
+    if hasattr(column, "isna"):
+        cells = [None if is_null else x for x, is_null in zip(column.tolist(), column.isna())]
+    else:
+        cells = column.to_pylist() if hasattr(column, "to_pylist") else column.to_list()
+    if not any(cell is None for cell in cells):  # They lie deeper, as within lists.
+        return _values(name, column)
+    values = numpy.empty(len(cells), object)
+    for row, cell in enumerate(cells):
+        values[row] = NULL if cell is None else cell
+    return values
 
 
 def _values(name: str, column: Any) -> Array:
@@ -84,7 +111,7 @@ def _values(name: str, column: Any) -> Array:
 def _check_nulls(name: str, count: int, dtype: numpy.dtype[Any]) -> None:
     """Nulls would turn integers into floats, so `dtype` is that of an empty slice."""
     if count and dtype.kind != "f":
-        raise ValueError(f"{name} has {count} nulls, which only a column of floats can hold")
+        raise _NullsError(f"{name} has {count} nulls, which only a column of floats can hold")
 
 
 def _pandas_values(name: str, column: Any) -> Array:
@@ -117,11 +144,22 @@ def _arrow_values(name: str, array: Any) -> Array:
         return flat.reshape(len(array), array.type.list_size, *flat.shape[1:])
     for inner in _arrow_children(array):
         # Arrow would turn a null of these types into a float, or into another row's value.
-        is_changed = re.match(r"u?int|dictionary|fixed_size_list", str(inner.type))
+        types = sys.modules["pyarrow"].types
+        tests = types.is_integer, types.is_dictionary, types.is_fixed_size_list
+        is_changed = any(test(inner.type) for test in tests)
         _check_nulls(name, inner.null_count if is_changed else 0, numpy.dtype(int))
-        if re.search(r"(struct|map)<.*\[ns", f"{array.type}"):
-            raise ValueError(f"{name} has times in nanoseconds, which a struct turns into integers")
+    if _has_nanoseconds_in_record(array.type, False):
+        raise ValueError(f"{name} has times in nanoseconds, which a struct turns into integers")
     return numpy.asarray(array.to_numpy(zero_copy_only=False))
+
+
+def _has_nanoseconds_in_record(kind: Any, is_in_record: bool) -> bool:
+    """For an Arrow type. A map is a list of structs."""
+    if getattr(kind, "unit", None) == "ns":
+        return is_in_record
+    is_in_record |= sys.modules["pyarrow"].types.is_struct(kind)
+    inner = [kind.field(number).type for number in range(kind.num_fields)]
+    return any(_has_nanoseconds_in_record(each, is_in_record) for each in inner)
 
 
 def _arrow_children(array: Any) -> Iterator[Any]:
