@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from chainer_ext import checks, messages
 from chainer_ext.iterators.ordering._cursor import Cursor
 from chainer_ext.iterators.ordering._settings import setting_names, stamp
-from chainer_ext.loading._task import EpochPlan
+from chainer_ext.loading import EpochPlan
 from chainer_ext.protocols import Indices, T
 from chainer_ext.user_code import calling, randomness
 from chainer_ext.user_code.calling import Scope, background
@@ -74,6 +74,38 @@ class Ordering:
 
 class SampledOrder(Ordering):
     """The order that an ``order_sampler`` gives while shuffling is on."""
+
+    #: The sampler's count of assigned weights, when its settings were last found unchanged.
+    _assignments = 0
+
+    def is_stale(self, cursor: Cursor) -> bool:
+        """A comparison reads all weights, so within an epoch it waits for a reason."""
+        plan = cursor.plan
+        if not cursor.current_position:
+            return super().is_stale(cursor)
+        assignments = getattr(self.sampler, "_assignments", 0)
+        # The batch that has ended an epoch may have begun this one.
+        is_due = cursor.is_new_epoch or assignments != self._assignments
+        if not (is_due and cursor.shuffling and plan.sampled and self._setting_names):
+            return False
+        if plan.stamp != stamp(self.sampler, self._setting_names):
+            return True
+        self._assignments = assignments
+        return False
+
+    def revise(self, cursor: Cursor) -> EpochPlan:
+        """Draws the epoch anew, and takes from that what is still to be served."""
+        plan, position = super().revise(cursor), cursor.current_position
+        if not position:
+            return plan
+        drawn, served = plan.indices(), cursor.plan.indices(0, position)
+        if len(drawn) <= position:  # It is too late for so short an epoch.
+            return self._stamped(cursor.plan)
+        if getattr(self.sampler, "replacement", False) or len(numpy.unique(drawn)) < len(drawn):
+            rest = drawn[position:]
+        else:
+            rest = drawn[~numpy.isin(drawn, served)][: len(drawn) - position]
+        return plan._replace(order=numpy.concatenate([served, rest]))
 
     def runs_user_code(self, cursor: Cursor) -> bool:
         return cursor.shuffling

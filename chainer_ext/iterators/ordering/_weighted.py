@@ -10,7 +10,7 @@ import numpy
 from numpy.typing import ArrayLike
 
 from chainer_ext import checks, messages
-from chainer_ext.data.columns._labels import Labels
+from chainer_ext.data.columns import Labels
 from chainer_ext.iterators.ordering._samplers import SizedSampler
 from chainer_ext.protocols import Array, Indices, Serializer
 from chainer_ext.serializing import is_loading
@@ -27,6 +27,8 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
 
     setting_names = ("weights", "epoch_size", "replacement")
     _VALUES = "weights"
+    #: Tells an iterator that the weights may have changed, without its reading them all.
+    _assignments = 0
 
     def __init__(
         self, weights: ArrayLike, epoch_size: int | None = None, *, replacement: bool = True
@@ -59,12 +61,13 @@ class WeightedOrderSampler(SizedSampler, chainer.iterators.OrderSampler):  # typ
 
     @property
     def weights(self) -> Array:
-        """New weights act on the first epoch of which nothing has been served."""
+        """Assigned weights act from the next batch, and an edit in place from the next epoch."""
         return self._weights
 
     @weights.setter
     def weights(self, values: ArrayLike) -> None:
         self._weights = self._check(checks.weights("weights", values))
+        self._assignments += 1
 
     def _check(self, weights: Array) -> Array:
         if len(weights) != len(self._weights):

@@ -197,7 +197,7 @@ def test_without_replacement_each_draw_is_in_proportion_to_what_is_left():
     assert pairs.count([3, 2]) / 3000 == pytest.approx(4 / 8 * 3 / 4, abs=0.03)
 
 
-def test_new_weights_act_on_the_first_untouched_epoch_and_are_saved(make):
+def test_new_weights_act_at_once_and_are_saved(make):
     def build():
         sampler = WeightedOrderSampler([True, False, False, False])
         return sampler, make(range(4), 2, order_sampler=sampler)
@@ -205,7 +205,7 @@ def test_new_weights_act_on_the_first_untouched_epoch_and_are_saved(make):
     sampler, iterator = build()
     iterator.next()
     sampler.weights = [0, 1, 0, 0]
-    assert flat(load(save(iterator), build()[1]), 3) == flat(iterator, 3) == [0, 0, 1, 1, 1, 1]
+    assert flat(load(save(iterator), build()[1]), 3) == flat(iterator, 3) == [1] * 6
     sampler.weights = [0, 0, 1, 0]
     other, resumed = build()
     assert flat(load(save(iterator), resumed), 2) == flat(iterator, 2) == [2] * 4
