@@ -181,9 +181,10 @@ def open_folder(folder: Path) -> Contents:
                 raise
 
 
-def _identity(folder: Path) -> int | None:
+def _identity(folder: Path) -> tuple[int, int] | None:
     with suppress(OSError):
-        return folder.stat().st_ino
+        status = (folder / DESCRIPTION).stat()
+        return status.st_ino, status.st_mtime_ns
     return None
 
 

@@ -11,12 +11,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Union
 
-from chainer_ext.data.packed import _format
-from chainer_ext.data.packed._dataset import PackedDataset
+from chainer_ext.data.packed import PackedDataset, _format
 from chainer_ext.data.packed._format import Contents, Origin, Record, Version
 from chainer_ext.systems import locked, replace
 from chainer_ext.tools.pack._comparison import Comparison, Difference
-from chainer_ext.tools.pack._folder_packer import FolderPacker, remove_drafts
+from chainer_ext.tools.pack._folder_packer import (
+    FolderPacker,
+    holds_no_pack,
+    lock_path,
+    remove_drafts,
+)
 from chainer_ext.tools.pack._indexed import IndexedCorpus
 from chainer_ext.tools.pack._origins import sketches_differ
 from chainer_ext.tools.pack._packer import Packer
@@ -94,14 +98,14 @@ def open_or_build(
 @contextmanager
 def _sole_writer(folder: Path) -> Iterator[None]:
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with locked(folder.with_name(f".{folder.name}.lock")) as is_locked:
+    with locked(lock_path(folder)) as is_locked:
         if is_locked:  # Without a lock, a draft may be that of a job which is running.
             remove_drafts(folder)
         yield
 
 
 def _open_unless_outdated(folder: Path, version: Version | None) -> Contents | None:
-    if not folder.exists() or (folder.is_dir() and not os.listdir(folder)):
+    if not folder.exists() or (folder.is_dir() and holds_no_pack(folder)):
         return None
     description = _format.read_description(folder)
     if version is not None and version != description.get("version"):
@@ -117,9 +121,9 @@ def _has_changed(corpus: Corpus, then: Origin | None, now: Origin | None) -> boo
         return False
     if then is None or then["name"] != now["name"]:
         return True
-    if not sketches_differ(then["examples"], now["examples"]):
+    if not (now["examples"] and sketches_differ(then["examples"], now["examples"])):
         return False
-    # A source that differs from itself, by draws that we cannot seed, is taken at its version.
+    # If two readings of the source differ, it has draws that we cannot seed. We trust `version`.
     again = corpus.origin()
     return again is not None and not sketches_differ(now["examples"], again["examples"])
 

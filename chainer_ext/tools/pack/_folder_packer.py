@@ -1,4 +1,7 @@
-"""Packs into a draft beside the folder, which takes the folder's place once it is whole."""
+"""Packs into a hidden draft, whose files go into the folder once they are whole.
+
+A folder that exists is never moved: it may be a mount point, or hold files of the user's.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import errno
 import os
 import re
 import struct
+import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -13,13 +17,15 @@ from typing import Any
 
 import numpy
 
-from chainer_ext.data.packed import _format
-from chainer_ext.data.packed._dataset import PackedDataset
+from chainer_ext.data.packed import PackedDataset, _format
 from chainer_ext.data.packed._format import Record
 from chainer_ext.systems import replace, system
 from chainer_ext.tools.pack._packer import HEADER, Packer, Written
 
 _BUFFER = 1 << 16
+#: This file is in a folder while its pack is being replaced, which takes less than so long.
+_INCOMPLETE = ".incomplete"
+_SWAP_SECONDS = 30
 
 
 class _DraftFile:
@@ -68,7 +74,7 @@ class FolderPacker(Packer):
         self._path = path
         self._files: list[_DraftFile] = []
         self._refuse_if_in_use()
-        self.scratch = _new_draft_name(path)
+        self.scratch = (path if path.exists() else path.parent) / f".{path.name}.{uuid.uuid4().hex}"
 
     def __enter__(self) -> FolderPacker:
         self.scratch.mkdir()
@@ -98,19 +104,26 @@ class FolderPacker(Packer):
             self._swap()
         else:
             replace(self.scratch, self._path)
-        system.flush_folder(self._path.parent)
+            system.flush_folder(self._path.parent)
         return PackedDataset(self._path)
 
     def _swap(self) -> None:
         """Jobs that have the old files mapped go on with them."""
         self._refuse_if_in_use()
-        old = _new_draft_name(self._path)
-        replace(self._path, old)
-        replace(self.scratch, self._path)
-        for path in list(old.iterdir()):
-            if not _format.is_own_file(path.name):  # Such as a vocabulary that the user keeps here.
-                replace(path, self._path / path.name)
-        _remove(old)
+        folder, description = self._path, _format.DESCRIPTION
+        _claim(folder / _INCOMPLETE)
+        # Without its description no reader takes the folder for a pack, so that goes first.
+        (folder / description).unlink(missing_ok=True)
+        system.flush_folder(folder)
+        for name in filter(_format.is_own_file, os.listdir(folder)):
+            (folder / name).unlink()
+        for name in os.listdir(self.scratch):
+            if name != description:
+                replace(self.scratch / name, folder / name)
+        system.flush_folder(folder)
+        replace(self.scratch / description, folder / description)
+        (folder / _INCOMPLETE).unlink(missing_ok=True)
+        system.flush_folder(folder)
 
     def _refuse_if_in_use(self) -> None:
         if any(map(system.is_in_use, self._path.glob("*.npy"))):
@@ -123,15 +136,43 @@ class FolderPacker(Packer):
             )
 
 
+def _claim(marker: Path) -> None:
+    """Without file locks, two jobs may get here at once. An old marker is a dead job's."""
+    while True:
+        with suppress(FileExistsError):
+            return marker.touch(exist_ok=False)
+        with suppress(FileNotFoundError):
+            if abs(time.time() - marker.stat().st_mtime) > _SWAP_SECONDS:
+                marker.unlink()
+        time.sleep(0.01)
+
+
+def lock_path(folder: Path) -> Path:
+    """What is above a mount point may be read-only, or private to each container."""
+    return (folder if os.path.ismount(folder) else folder.parent) / f".{folder.name}.lock"
+
+
+def holds_no_pack(folder: Path) -> bool:
+    """Whether it is as good as empty, or a job was killed while it replaced the pack."""
+    names = set(os.listdir(folder))
+    if _INCOMPLETE in names:
+        return _format.DESCRIPTION not in names
+    others = names - {"lost+found", lock_path(folder).name}
+    return all(_is_draft(folder, name) for name in others)
+
+
 def remove_drafts(folder: Path) -> None:
     """Those that killed jobs have left. The caller must hold the folder's lock."""
-    for name in os.listdir(folder.parent):
-        if re.fullmatch(re.escape(f".{folder.name}.") + "[0-9a-f]{32}", name):
-            _remove(folder.with_name(name))
+    for place in filter(Path.is_dir, (folder.parent, folder)):
+        for name in os.listdir(place):
+            if _is_draft(folder, name):
+                _remove(place / name)
+    with suppress(OSError):  # So that `_claim` need not wait for it.
+        os.utime(folder / _INCOMPLETE, (0, 0))
 
 
-def _new_draft_name(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+def _is_draft(folder: Path, name: str) -> bool:
+    return bool(re.fullmatch(re.escape(f".{folder.name}.") + "[0-9a-f]{32}", name))
 
 
 def _remove(draft: Path) -> None:
