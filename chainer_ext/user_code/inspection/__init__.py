@@ -3,11 +3,15 @@
 from chainer_ext.user_code.inspection import _nests as nests
 from chainer_ext.user_code.inspection._copies import (
     IMMUTABLE,
+    copy_array,
     copy_example,
     detach,
     is_shareable,
+    is_tensor,
+    owner_of,
     stack_copies,
 )
+from chainer_ext.user_code.inspection._digest import digest
 from chainer_ext.user_code.inspection._imprint import Imprint
 from chainer_ext.user_code.inspection._nests import Layout
 from chainer_ext.user_code.inspection._walk import (
@@ -15,6 +19,7 @@ from chainer_ext.user_code.inspection._walk import (
     Walk,
     attributes_of,
     find,
+    is_in_library,
     is_part_of_dataset,
     is_plumbing,
     package_of,

@@ -175,3 +175,31 @@ def _shallow_copy(value: Any) -> Any:
     for name, item in attributes_of(value).items():
         object.__setattr__(twin, name, item)
     return twin
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a tensor of PyTorch, which is not imported for that."""
+    return issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def copy_array(value: Any) -> Any:
+    """A copy of an array of NumPy, CuPy or PyTorch. Anything else as it is."""
+    if isinstance(value, numpy.ndarray):
+        return value.copy("K")
+    if isinstance(value, numpy.void):  # A record is a view of its array.
+        return value.copy()
+    if isinstance(value, chainer.backends.cuda.ndarray):
+        with value.device:
+            return value.copy()
+    return value.clone() if is_tensor(value) else value
+
+
+def owner_of(array: Array) -> Array:
+    """The array whose memory `array` is a view of, or itself."""
+    owner = array
+    base: Any = array.base
+    while base is not None:
+        if isinstance(base, numpy.ndarray):
+            owner = base
+        base = getattr(base, "base", None)  # `as_strided` puts an object of its own in between.
+    return owner

@@ -23,11 +23,12 @@ import numpy
 
 from chainer_ext.user_code.inspection import _code
 
-#: The walk gives up after looking at so many values in a row without a find.
+#: The walk gives up once it has visited this many values in a row and found nothing it wants.
 _PATIENCE = 5000
-#: A function waits as long for its turn as data that is so many steps further away.
+#: The walk visits near objects first. A function counts as this many steps further away than it
+#: is, since its globals lead into the whole program and would crowd out the data.
 _CODE_DELAY = 8
-#: A container of so few items is looked at in one turn.
+#: A container with at most this many items is visited at once. Longer ones take turns.
 _SHORT = 8
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _OPAQUE = (str, bytes, int, float, numpy.ndarray, numpy.generic, types.ModuleType, type(None))
@@ -110,11 +111,11 @@ class Walk:
                 continue
             if id(entry.value) in self._wanted:
                 found.append(entry)
-            is_in_library = entry.is_in_library
+            is_private = entry.is_in_library
             if parts and entry.value is not root and not is_plumbing(entry.value):
-                is_in_library = _is_installed(_module_of(entry.value))
+                is_private = is_in_library(entry.value)
             for step, value in reversed(parts):
-                stack.append(Found(entry.path + step, value, entry.value, is_in_library))
+                stack.append(Found(entry.path + step, value, entry.value, is_private))
         return found
 
 
@@ -220,6 +221,11 @@ def _is_known_package(name: str) -> bool:
         return True
     is_standard = _file_of(name).startswith(_STANDARD_LIBRARY) and not _is_installed(name)
     return is_standard and name not in ("__main__", "__mp_main__")
+
+
+def is_in_library(value: object) -> bool:
+    """Whether its code is that of an installed package."""
+    return _is_installed(_module_of(value))
 
 
 def _is_installed(module: str) -> bool:
