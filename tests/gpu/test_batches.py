@@ -2,7 +2,6 @@
 
 import functools
 import os
-import types
 
 import chainer
 import numpy
@@ -119,18 +118,21 @@ def test_a_bootstrap_view_moves_lazy_columns(device, tmp_path):
     assert_same(to_cpu(moved, device), BootstrapDataset((X, X), None, 1, 4, 2)[0])
 
 
-@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: types.SimpleNamespace(x=x)])
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: {"x": x}])
 def test_a_refilled_buffer(wrap, device):
     buffer = to_gpu(numpy.zeros(2), device)
     dataset = Computed(6, lambda i: buffer.set(numpy.full(2, float(i))) or wrap(buffer))
-    rows = [getattr(row, "x", row) for row in flat(Serial(dataset, 3, shuffle=False), 2)]
+    rows = [
+        row["x"] if isinstance(row, dict) else row
+        for row in flat(Serial(dataset, 3, shuffle=False), 2)
+    ]
     assert [row[0] for row in to_cpu(rows, device)] == list(range(6))
 
 
-def test_a_held_generator_is_seeded():
-    generator = chainer.backends.cuda.cupy.random.RandomState(0)
+def test_a_held_generator_follows_its_own_seed():
+    generator, alike = (chainer.backends.cuda.cupy.random.RandomState(0) for _ in range(2))
     dataset = Computed(4, lambda i: float(generator.rand()))
-    assert flat(Serial(dataset, 2, seed=1), 4) == flat(Serial(dataset, 2, seed=1), 4)
+    assert flat(Serial(dataset, 2, seed=1), 2) == [float(alike.rand()) for _ in range(4)]
 
 
 @pytest.mark.skipif("EMULATOR_CACHE" not in os.environ, reason="a GPU can run this kernel")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, Union
 
 from chainer_ext.data.batches._ragged import Column, Ragged
 from chainer_ext.protocols import Example
-from chainer_ext.user_code.inspection import Layout, copy_example, nests
+from chainer_ext.user_code.inspection import Layout, copy_array, nests
 
 _form = attrgetter("shape", "dtype")
 _NO_ROWS = (
@@ -69,10 +69,10 @@ class Batch(list[Example]):
         batch._columns = columns
         return batch
 
-    def take_columns(self, copy: bool = False) -> Columns | None:
+    def take_columns(self, copies: Callable[[object], bool] | None = None) -> Columns | None:
         """The columns, or None if the rows must be stacked. Once only, so no two results alias.
 
-        With `copy`, no array among them shares its memory with the rows.
+        A column shares its memory with the rows, unless `copies` is true of it.
         """
         columns, self._columns = self._columns, None
         if columns is None or not self._is_untouched():
@@ -81,8 +81,8 @@ class Batch(list[Example]):
         for column in columns:
             if callable(column):
                 column = column()
-            elif copy and hasattr(column, "dtype"):
-                column = copy_example(column)
+            elif copies and copies(column):
+                column = copy_array(column)
             taken.append(column)
         return Columns(self._layout, taken)
 

@@ -12,10 +12,10 @@ import chainer
 import numpy
 
 from chainer_ext.data.batches._batch import Batch, Columns, ConvertedBatch
-from chainer_ext.data.batches._devices import get_device, is_plain, send
+from chainer_ext.data.batches._devices import get_device, is_gpu_array, is_plain, send
 from chainer_ext.data.batches._ragged import Column, Ragged
 from chainer_ext.protocols import Example, Indices
-from chainer_ext.user_code.inspection import Layout, copy_example, nests, stack_copies
+from chainer_ext.user_code.inspection import Layout, copy_array, nests, stack_copies
 
 
 def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
@@ -40,16 +40,22 @@ def concat_examples(batch: Any, device: Any = None, padding: Any = None) -> Any:
 def concat_for_chainer(batch: object, device: Any, padding: Example) -> Example:
     """What Chainer's ``concat_examples`` asks first, once it is repaired. The result is new memory.
 
-    Returns ``NotImplemented`` for a batch that Chainer must stack row by row.
+    Returns ``NotImplemented`` for a batch that is not from one of our iterators.
     """
     if isinstance(batch, ConvertedBatch):
         sent = send(batch.arrays, device)
         own = set(map(id, nests.leaves(batch.arrays)))
-        return nests.map_leaves(lambda x: copy_example(x) if id(x) in own else x, sent)
+        return nests.map_leaves(lambda x: copy_array(x) if id(x) in own else x, sent)
     if not isinstance(batch, Batch):
         return NotImplemented
-    columns = batch.take_columns(copy=True)
-    return NotImplemented if columns is None else send(concat_rows(columns, padding), device)
+    # An upload makes new memory by itself.
+    is_uploaded = isinstance(device, chainer.backend.GpuDevice)
+    rows = batch.take_columns(copies=is_gpu_array if is_uploaded else _is_array) or batch.copy()
+    return send(concat_rows(rows, padding), device)
+
+
+def _is_array(column: object) -> bool:
+    return hasattr(column, "dtype")
 
 
 def concat_rows(

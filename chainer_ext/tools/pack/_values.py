@@ -9,7 +9,7 @@ import numpy
 from chainer_ext.data.batches import to_host
 from chainer_ext.data.columns import unmasked
 from chainer_ext.protocols import Example
-from chainer_ext.user_code.inspection import IMMUTABLE, copy_example
+from chainer_ext.user_code.inspection import IMMUTABLE
 
 _PLAIN = IMMUTABLE | {numpy.ndarray, tuple, dict, list}
 
@@ -20,13 +20,13 @@ def plain_copy(value: Example) -> Example:
     if kind in IMMUTABLE:
         return value
     if kind is list:
-        return value.copy() if value and type(value[0]) is int else copy_example(value)
+        return value.copy() if value and type(value[0]) is int else list(map(plain_copy, value))
     if kind is tuple:
         return tuple(map(plain_copy, value))
     if kind is dict or isinstance(value, Mapping):
         return {key: plain_copy(item) for key, item in value.items()}
     if isinstance(value, numpy.generic):
-        return copy_example(value)
+        return value.copy()
     value = unmasked("an example", to_host(value))
     if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
         return numpy.asarray(value).copy()

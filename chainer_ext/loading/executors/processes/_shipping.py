@@ -109,8 +109,8 @@ class _JobPickler(_FunctionPickler):
 
     def _mapping_under(self, view: Any) -> Any:
         array = view.base
-        # `as_strided` puts a DummyArray between a view and its base.
-        while isinstance(array, numpy.ndarray) or type(array).__name__ == "DummyArray":
+        # `as_strided` puts an object that is no array between a view and its base.
+        while hasattr(array, "__array_interface__") and hasattr(array, "base"):
             if _is_our_mapping(array) or self._mapped_file(array):
                 return array
             array = array.base
