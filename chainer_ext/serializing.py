@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+import json
+
 import chainer
 import numpy
 
-from chainer_ext.protocols import Serializer, T
+from chainer_ext.protocols import Array, Serializer, T
 
 
 def is_loading(serializer: Serializer) -> bool:
     return isinstance(serializer, chainer.Deserializer)
+
+
+def as_bytes(value: object) -> Array:
+    """The value as JSON, in an array that every serializer can store."""
+    return numpy.frombuffer(json.dumps(value).encode(), "u1")
 
 
 def optional(serializer: Serializer, key: str, value: T, missing: T) -> T:

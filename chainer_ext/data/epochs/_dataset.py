@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import json
 import threading
 import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import chainer
 import numpy
 
 from chainer_ext import checks, messages
 from chainer_ext.protocols import Serializer
-from chainer_ext.serializing import whole_number
+from chainer_ext.serializing import as_bytes, is_loading, optional, whole_number
 from chainer_ext.systems import new_lock
 from chainer_ext.user_code import calling, inspection, randomness
 from chainer_ext.user_code.calling import Scope, background, call_user_code
@@ -23,7 +26,11 @@ from chainer_ext.user_code.randomness import HeldGenerators
 _preparing: weakref.WeakValueDictionary[object, threading.RLock] = weakref.WeakValueDictionary()
 _preparing_lock = new_lock()
 #: The attributes that change as epochs pass, which is no edit to the dataset.
-BOOKKEEPING = ("_own_epoch", "_prepared", "_revision", "_has_just_ended_epoch")
+BOOKKEEPING = ("_own_epoch", "_prepared", "_revision", "_has_just_ended_epoch", "_hook_states")
+#: Those that `EpochDataset` and `BatchedDataset` save, or that follow from the script.
+OWN_ATTRIBUTES = frozenset(
+    {*BOOKKEEPING, "seed", "_first_epoch", "_generator_keys", "_is_sharded", "_batch_size"}
+)
 
 
 class Prepared(NamedTuple):
@@ -47,22 +54,17 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     #: Set by a sharded iterator, under which all ranks draw as rank 0 does.
     _is_sharded = False
-    _prepared: dict[tuple[int, int, int], Prepared]
+    # These have defaults here, since a subclass of ``DatasetMixin`` need not call its base.
+    _first_epoch = _own_epoch = 0
     #: Grows with each change that a worker's copy of this dataset would miss.
-    _revision: int
+    _revision = 0
     #: Whether the batch that was last served has ended an epoch.
-    _has_just_ended_epoch: bool
+    _has_just_ended_epoch = False
+    #: By epoch, the states in which ``on_epoch_end`` found the held generators that it drew from.
+    #: A resume replays the hook from these, since examples may have drawn in between.
+    _hook_states: Mapping[str, dict[str, str]] = MappingProxyType({})
     #: Whether its items are whole batches.
     _has_batches = False
-
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
-        """Sets up the count here, since a subclass of ``DatasetMixin`` need not call its base."""
-        self = super().__new__(cls)
-        self._first_epoch = self._own_epoch = 0
-        self._prepared = {}
-        self._revision = 0
-        self._has_just_ended_epoch = False
-        return self
 
     def __init__(self, elapsed_epochs: int = 0, seed: int | None = None) -> None:
         self._first_epoch = self._own_epoch = checks.whole("elapsed_epochs", elapsed_epochs, 0)
@@ -72,6 +74,10 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     def seed(self) -> int:
         """If the constructor has not run, it is drawn from ``numpy.random`` at its first use."""
         return randomness.resolve_seed(None)
+
+    @functools.cached_property
+    def _prepared(self) -> dict[tuple[int, int, int], Prepared]:
+        return self.__dict__.setdefault("_prepared", {})  # type: ignore[no-any-return]
 
     @property
     def elapsed_epochs(self) -> int:
@@ -121,14 +127,17 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             prepared = self._prepared[key] = self._prepare(key[2])
             return prepared
 
+    @functools.cached_property
+    def _generator_keys(self) -> dict[str, int]:
+        """Each process runs `prepare_epoch`, so the held generators are seeded for it."""
+        return HeldGenerators(_generators(self)).take_keys()
+
     def _prepare(self, epoch: int) -> Prepared:
         scope = _scope("prepare", (self.seed, epoch))
-        own = _generators(self)
-        scope.held = HeldGenerators(own)
+        own = scope.held = HeldGenerators(_generators(self))
+        own.set_keys(self._generator_keys)
         state = call_user_code(scope, self.prepare_epoch, epoch)
-        known = {id(found.value) for found in own}
-        new = [found for found in _generators(state) if id(found.value) not in known]
-        return Prepared(state, HeldGenerators(new))
+        return Prepared(state, HeldGenerators(x for x in _generators(state) if x.value not in own))
 
     def on_epoch_end(self) -> None:
         """Counts an epoch. Our iterators call it in the trainer's process.
@@ -144,6 +153,7 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
         """Sets the epoch to 0."""
         self._first_epoch = self._own_epoch = 0
         self._prepared = {}
+        self._hook_states = {}
         self._revision += 1
         self._has_just_ended_epoch = False
 
@@ -160,6 +170,10 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
                 "prepare_epoch(). In an evaluation, name the iterator in an EpochCounter"
             )
         return super().__getitem__(index)
+
+    if TYPE_CHECKING:  # Python iterates by `__getitem__`, which type checkers do not know.
+
+        def __iter__(self) -> Iterator[Any]: ...
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_prepared": {}}
@@ -178,9 +192,29 @@ class EpochDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
             self._own_epoch = max(self._own_epoch, self._first_epoch + epochs)
         for epoch in range(self._own_epoch, self._first_epoch + epochs):
             background.wait()
-            call_user_code(_scope("epoch end", (self.seed, epoch)), self.on_epoch_end)
+            self._run_hook(epoch)
             self._own_epoch = epoch + 1  # Also if an override does not call super().
             self._revision += self._changes_each_epoch
+
+    def _run_hook(self, epoch: int) -> None:
+        held = HeldGenerators(_generators(self))
+        held.set_states(self._hook_states.get(str(epoch), {}))
+        before = held.states()
+        call_user_code(_scope("epoch end", (self.seed, epoch)), self.on_epoch_end)
+        after = held.states()
+        if drawn := {path: state for path, state in before.items() if after[path] != state}:
+            self._hook_states = {**self._hook_states, str(epoch): drawn}
+
+    def _serialize_generators(self, serializer: Serializer, key: str) -> None:
+        """What it takes to run the two hooks again. Few datasets have any of it."""
+        keys = vars(self).get("_generator_keys", {})
+        if not is_loading(serializer):
+            if keys or self._hook_states:
+                serializer(key, as_bytes([keys, dict(self._hook_states)]))
+        elif (saved := optional(serializer, key, None, None)) is not None:
+            self._generator_keys, self._hook_states = json.loads(numpy.asarray(saved).tobytes())
+            if self._generator_keys != keys:
+                self._prepared = {}
 
 
 def is_lasting_part(value: object) -> bool:

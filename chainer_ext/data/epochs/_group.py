@@ -51,6 +51,8 @@ class EpochGroup:
             for member in self.members
             if type(member).prepare_epoch is not EpochDataset.prepare_epoch
         ]
+        for member in self.prepares:
+            member._generator_keys  # noqa: B018  Like the seed.
 
     @property
     def has_advanced(self) -> bool:
@@ -100,10 +102,19 @@ class EpochGroup:
         for member in self._counted():
             member._has_just_ended_epoch = has_just_ended
 
+    def training_epoch(self) -> int | None:
+        """For a one-pass iterator: how many epochs a repeating one has ended of these datasets."""
+        trained = self._trained()
+        epochs = [x._own_epoch - x._first_epoch for x in self.members if id(x) in trained]
+        return max(0, *epochs) if epochs else None
+
+    def _trained(self) -> set[int]:
+        groups = list(_training) if self._is_evaluated and self.members else ()
+        return {id(member) for group in groups for member in group.members}
+
     def _counted(self) -> list[EpochDataset]:
         """The members whose epochs this group ends."""
-        groups = list(_training) if self._is_evaluated and self.members else ()
-        trained = {id(member) for group in groups for member in group.members}
+        trained = self._trained()
         return [member for member in self.members if id(member) not in trained]
 
     def warn_if_ahead(self, epochs: int) -> None:
@@ -118,6 +129,7 @@ class EpochGroup:
     def serialize(self, serializer: Serializer) -> None:
         for number, member in enumerate(self.members):
             member.serialize(serializer[f"dataset{number}"])
+            member._serialize_generators(serializer, f"dataset{number}_generators")
             member._revision += is_loading(serializer)
 
     def resume(self, serializer: Serializer, epochs: int) -> None:
@@ -130,6 +142,7 @@ class EpochGroup:
             entries = serializer[f"dataset{number}"]
             if number < self.n_wrapped or optional(entries, "seed", None, None) is not None:
                 saved.append((member, entries))
+                member._serialize_generators(serializer, f"dataset{number}_generators")
         for member, entries in saved:
             done = member._own_epoch - member._first_epoch
             EpochDataset.serialize(member, entries)  # The replay needs the snapshot's seed.

@@ -45,6 +45,7 @@ class FileCorpus:
         self._n_processes = n_processes
         self._seed = 0
         self._scratch: Path | None = None
+        self._keys = HeldObjects(read=read).generators.take_keys()
         #: The generators that `read` holds, and the process that has found them.
         self._held: tuple[int, HeldGenerators] | None = None
 
@@ -69,6 +70,7 @@ class FileCorpus:
     def _seeded(self, number: int, seed: int, function: Callable[[], T]) -> T:
         if self._held is None or self._held[0] != os.getpid():
             self._held = os.getpid(), HeldObjects(read=self._read).generators
+            self._held[1].set_keys(self._keys)
         key = (seed, number) if seed else (number,)  # Packs of format 2 were drawn without a seed.
         scope = Scope("stream", key, 0, 0, self._held[1])
         scope.offset = 0
@@ -161,7 +163,8 @@ class FileCorpus:
                 status = os.stat(leaf)
                 digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
         examples = []
-        if not isinstance(self._items[0], Iterator):  # Reading would use it up.
+        # Reading would use an iterator up, and a generator may have another state in each start.
+        if not isinstance(self._items[0], Iterator) and not self._keys:
             examples = self._seeded(0, 0, lambda: sketch(list(islice(self._examples(0), _FIRST))))
         return Origin(name=digest.hexdigest(), examples=examples)
 

@@ -12,6 +12,7 @@ from chainer_ext.user_code.randomness._globals import (
 )
 from chainer_ext.user_code.randomness._held import (
     HeldGenerators,
+    generator_like,
     is_cupys,
     is_generator,
     set_state,

@@ -34,7 +34,8 @@ class SavedGenerator:
             text = state_as_text(generator).ljust(8192).encode()
             stored = serializer("generator", numpy.frombuffer(text, "u1").copy())
             state = json.loads(stored.tobytes())
-        set_state(generator, state)
+        if isinstance(serializer, chainer.Deserializer):  # Or a save would undo a thread's draws.
+            set_state(generator, state)
 
 
 def save_globals(header: dict[str, Any], arrays: dict[str, Array]) -> None:
