@@ -7,7 +7,10 @@ from chainer_ext.iterators._factory import make_iterators
 from chainer_ext.iterators._insides import (
     communicator_of,
     fingerprint_of,
+    given_seed,
     has_batch_items,
+    is_whole_on_all_ranks,
+    length_of,
     ordering_kind,
     rehearsal,
     restart_epoch,
@@ -19,7 +22,7 @@ from chainer_ext.iterators._multiprocess import MultiprocessIterator
 from chainer_ext.iterators._multithread import MultithreadIterator
 from chainer_ext.iterators._serial import SerialIterator
 
-# ESPnet's names.
+# ESPnet's two names, and a third to match.
 ToggleableShufflingSerialIterator = SerialIterator
 ToggleableShufflingMultiprocessIterator = MultiprocessIterator
 ToggleableShufflingMultithreadIterator = MultithreadIterator

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +13,7 @@ import chainer
 import numpy
 
 from chainer_ext import checks, messages
-from chainer_ext.data.columns import as_dataset, is_indexed
+from chainer_ext.data.columns import as_dataset, is_indexed, refuse_columns_in_tuple
 from chainer_ext.data.epochs import EpochGroup
 from chainer_ext.iterators import _resuming, _snapshot
 from chainer_ext.iterators._arguments import (
@@ -28,12 +29,23 @@ from chainer_ext.iterators._arguments import (
 from chainer_ext.iterators._error_log import ErrorLog, served_indices
 from chainer_ext.iterators._pipeline import Pipeline
 from chainer_ext.iterators.ordering import BatchSampler, Cursor, OrderSampler, Step, ordering_for
-from chainer_ext.loading import EpochKey, EpochPlan, HeldObjects, Loader, LoadOptions, Span, Task
-from chainer_ext.loading.executors import PATIENCE, Executor, WorkerOptions
+from chainer_ext.loading import (
+    EpochKey,
+    EpochPlan,
+    HeldObjects,
+    Loader,
+    LoadOptions,
+    Refills,
+    Span,
+    Task,
+    is_stored,
+)
+from chainer_ext.loading.executors import PATIENCE, Executor
 from chainer_ext.protocols import Converter, Dataset, Indices, Serializer, T
 from chainer_ext.serializing import is_loading
 from chainer_ext.systems import new_lock
 from chainer_ext.user_code import randomness
+from chainer_ext.user_code.randomness import HeldGenerators
 
 Self = TypeVar("Self", bound="BaseIterator")
 
@@ -58,11 +70,13 @@ class BaseIterator:
     """
 
     dataset_timeout: float | None = None
-    #: Whether the dataset is read ahead of time, so that an edit would go unseen.
-    _loads_ahead = False
+    #: Whether workers read copies of the dataset, which miss an edit.
+    _reads_copies = False
+    #: Whether the generators that the dataset holds are seeded for each batch, as copies must be.
+    _seeds_held = False
     _served: list[Span] | Indices | None = None
     _pipeline: Pipeline | None = None
-    _holdings: HeldObjects | None = None
+    _generators: HeldGenerators | None = None
     _epoch_datasets: EpochGroup
     _finalized = False
 
@@ -107,8 +121,12 @@ class BaseIterator:
         self.dataset = dataset
         length = self._length(0)
         planner.ordering.check_size(length)  # Now, not epochs later at the switch.
+        #: As the script has given it.
+        self._given_seed = seed
         rank, n_ranks, seed = join_ranks(shard, seed, length, self._epoch_datasets)
         self._shard_communicator = None if isinstance(shard, (tuple, list)) else shard
+        #: Set for the test iterator beside a sharded one.
+        self._is_whole_on_all_ranks = False
         self.shard = (rank, n_ranks) if self._is_sharded else None
         self._planner = planner._replace(rank=rank, n_ranks=n_ranks)
         self._start(EpochKey(seed), shuffle is None or bool(shuffle), False)
@@ -124,19 +142,24 @@ class BaseIterator:
     def _length(self, epoch: int) -> int:
         return self._epoch_datasets.length(self._rows, epoch)
 
-    def _worker_options(self) -> WorkerOptions | None:
-        return None
-
     def _make_executor(self, loader: Loader) -> Executor:
         return Executor(loader)
+
+    def _new_pipeline(self) -> Pipeline:
+        held_objects = self._take(self._dataset)  # It may have been edited since it was given.
+        rank = 0 if self._is_sharded else randomness.process_rank()
+        tolerates_errors = self._errors.on_error != "raise"
+        options = LoadOptions(self._converter, rank, tolerates_errors, None, self._seeds_held)
+        executor = self._make_executor(Loader(self._rows, options, held_objects, self._refills))
+        digest = (
+            functools.partial(held_objects.digest, self._dataset) if self._reads_copies else None
+        )
+        return Pipeline(executor, self._epoch_datasets, self._errors, digest)
 
     def _running(self) -> Pipeline:
         pipeline = self._pipeline
         if pipeline is None:
-            rank = 0 if self._is_sharded else randomness.process_rank()
-            options = LoadOptions(self._converter, rank, self._errors.on_error != "raise")
-            executor = self._make_executor(Loader(self._rows, options, self._holdings))
-            pipeline = self._pipeline = Pipeline(executor, self._epoch_datasets, self._errors)
+            pipeline = self._pipeline = self._new_pipeline()
         if self._finalized:  # Checked second, as another thread may finalize at any moment.
             raise RuntimeError(
                 "next() was called on a finalized iterator; a Trainer finalizes its iterators "
@@ -149,8 +172,9 @@ class BaseIterator:
         began = time.perf_counter()
         try:
             with self._cursor_lock:
-                if self._pipeline is None or self._planner.is_near_epoch_start(self._state):
+                if self._state.is_new_epoch or not self._state.current_position:
                     self._follow_edits()
+                    self._follow_training()
                 pipeline = self._running()
                 before = self._current()
                 after, spans, (batch, bad, failure) = pipeline.serve(self._planner, before)
@@ -168,6 +192,7 @@ class BaseIterator:
         return batch
 
     def next(self) -> Any:
+        """The next batch, a list of examples. Without ``repeat``, ``StopIteration`` at the end."""
         return self.__next__()
 
     def __iter__(self: Self) -> Self:
@@ -180,11 +205,27 @@ class BaseIterator:
         self.finalize()
 
     def _follow_edits(self) -> None:
-        """Takes the dataset anew if it has been edited, which restarts any workers."""
-        if self._holdings is None or self._holdings.is_edited():
-            self._take(self._dataset)
+        """Before a pass, restarts the loading if its copy of the dataset may be out of date."""
+        pipeline = self._pipeline
+        if pipeline is None or (self._state.epoch and not self.repeat):
+            return
+        # A view, as of a frame, may hold converted copies of the columns.
+        is_view = self._rows is not self._dataset
+        is_outdated = pipeline.is_outdated() if self._reads_copies else is_view
+        if is_outdated:
+            self._close(PATIENCE)
+
+    def _training_epoch(self) -> int | None:
+        """If this iterator evaluates a dataset that another trains on, the other's epoch."""
+        return None if self._state.is_pinned else self._epoch_datasets.training_epoch()
+
+    def _follow_training(self) -> None:
+        if (epoch := self._training_epoch()) is not None:
+            self._state = self._state._replace(key=self._state.key._replace(epoch=epoch))
 
     def _move(self, before: Cursor, after: Cursor, served: list[Span] | Indices) -> None:
+        if after.is_new_epoch and self._training_epoch() is not None:
+            after = after._replace(key=before.restarted_key)  # An evaluation is no epoch.
         # One statement, so that Ctrl-C cannot come between the two.
         self._previous_epoch_detail, self._state = before.epoch_detail, after
         if len(served):
@@ -271,6 +312,8 @@ class BaseIterator:
                 len(parts.datasets.members),
                 numpy.array(sorted(self._errors.failed), numpy.intp),
                 len(parts.generators),
+                self._refills.are_seen,
+                None if is_loading(serializer) else self._held_state(),
             )
             if not is_loading(serializer):
                 _snapshot.write(serializer, now)
@@ -291,6 +334,30 @@ class BaseIterator:
         self._errors.failed.clear()
         self._errors.failed.update(saved.failed.tolist())
         self._served = None
+        self._refills.are_seen |= saved.refills
+        if saved.held is not None:
+            self._close(PATIENCE)  # Workers have the old keys.
+            generators = self._look_for_generators()
+            generators.set_keys(saved.held.keys)
+            if saved.held.rank == self._rank:  # Or all ranks would draw the same.
+                generators.set_states(saved.held.states)
+
+    @property
+    def _rank(self) -> int:
+        return self.shard[0] if self.shard else randomness.process_rank()
+
+    def _look_for_generators(self) -> HeldGenerators:
+        """The dataset may have made or replaced some since the last look."""
+        held_objects = HeldObjects(self._generators, dataset=self._rows, converter=self._converter)
+        self._generators = held_objects.generators
+        return held_objects.generators
+
+    def _held_state(self) -> _snapshot.Held | None:
+        if self._converter is None and is_stored(self._rows):  # Nothing draws while it is read.
+            return None
+        generators = self._look_for_generators()
+        states = generators.states()
+        return _snapshot.Held(self._rank, generators.take_keys(), states) if states else None
 
     def __repr__(self) -> str:
         sampler = self._planner.ordering.sampler
@@ -314,7 +381,7 @@ class BaseIterator:
         return other
 
     def __getstate__(self) -> dict[str, object]:
-        left_behind = ("_pipeline", "_holdings", "_cursor_lock", "_shard_communicator")
+        left_behind = ("_pipeline", "_cursor_lock", "_shard_communicator")
         return {
             **vars(self),
             **dict.fromkeys(left_behind),
@@ -367,10 +434,12 @@ class BaseIterator:
 
     @property
     def epoch(self) -> int:
+        """The number of epochs that have ended since the start or the last `reset`."""
         return self._state.epoch
 
     @property
     def is_new_epoch(self) -> bool:
+        """Whether the last batch has ended an epoch."""
         return self._state.is_new_epoch
 
     @property
@@ -383,6 +452,7 @@ class BaseIterator:
 
     @property
     def epoch_detail(self) -> float:
+        """`epoch`, plus the share of the present epoch that has been served."""
         return self._state.epoch_detail
 
     @property
@@ -412,32 +482,34 @@ class BaseIterator:
 
     @dataset.setter
     def dataset(self, dataset: Dataset) -> None:
-        if streams := self._take(dataset).streams:
+        streams = self._take(dataset).streams
+        self._refills = Refills()
+        if streams:
             messages.warn(
                 f"{streams[0]} is a generator or an iterator, so its values repeat after a "
                 "resume: read it once with chainer_ext.pack()"
             )
 
     def _take(self, dataset: Dataset) -> HeldObjects:
+        refuse_columns_in_tuple(dataset)
         rows = as_dataset("dataset", dataset, splits_tuple=False)
         if not is_indexed(rows):
             raise TypeError(
                 f"dataset must have __len__ and __getitem__, but is {messages.brief(dataset)}. "
                 "For a generator or a stream, pass chainer_ext.pack(dataset)"
             )
-        held_objects = HeldObjects(dataset=rows, converter=self._converter)
+        held_objects = HeldObjects(self._generators, dataset=rows, converter=self._converter)
         self._check_dataset(rows, held_objects)
         datasets = EpochGroup(rows, held_objects.epoch_datasets)
         datasets.set_repeat(self._repeat)
         if self._is_sharded:
             datasets.shard()
-        held_objects.watch(dataset, datasets.length(rows, 0) if self._loads_ahead else None)
         with self._cursor_lock:
             self._close(PATIENCE)
             self._dataset = dataset
             self._rows: Dataset = rows
             self._epoch_datasets = datasets
-            self._holdings = held_objects
+            self._generators = held_objects.generators
         return held_objects
 
     def _check_dataset(self, rows: Dataset, held_objects: HeldObjects) -> None:

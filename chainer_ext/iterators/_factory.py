@@ -14,6 +14,7 @@ from chainer_ext.iterators._multithread import MultithreadIterator
 from chainer_ext.iterators._serial import SerialIterator
 from chainer_ext.iterators.ordering import BatchSampler, OrderSampler
 from chainer_ext.protocols import Dataset
+from chainer_ext.user_code import randomness
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -80,8 +81,9 @@ def make_iterators(
         last_batch: For the training iterator.
         n_processes: The workers of each iterator. None or 0 gives serial iterators.
         n_threads: The threads of each iterator, in place of processes.
-        options: For both iterators, such as ``seed`` and ``converter``. Under
-            ``on_error="replace"``, the test iterator skips.
+        options: For both iterators, such as ``converter``. The test iterator gets another seed,
+            which ``seed`` fixes. Under ``on_error="replace"``, it skips. ``shard`` is for the
+            training iterator alone, so every rank can evaluate the whole test set.
     """
     known = [*inspect.signature(make_iterators).parameters, *WorkerKeywords.__annotations__]
     checks.refuse_unknown("make_iterators", options, known)
@@ -111,6 +113,11 @@ def make_iterators(
     )
     if test is None:
         return train_iterator, None
-    if keywords.get("on_error") == "replace":  # A spare would count twice in an evaluation.
+    if keywords.get("on_error") == "replace":  # A substitute would count twice in an evaluation.
         keywords["on_error"] = "skip"
-    return train_iterator, kind(as_dataset("test", test), test_batch_size, False, False, **keywords)
+    if keywords.get("seed") is not None:  # Or both sets would get the same random draws.
+        keywords["seed"] = randomness.number("test", keywords["seed"])
+    shard = keywords.pop("shard", None)
+    test_iterator = kind(as_dataset("test", test), test_batch_size, False, False, **keywords)
+    test_iterator._is_whole_on_all_ranks = shard is not None
+    return train_iterator, test_iterator

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections.abc import MutableMapping
 from typing import Any, TypeVar
 
 from chainer_ext.data.batches import unwrap_batch
@@ -36,6 +37,12 @@ def ordering_kind(iterator: object) -> str | None:
     return iterator._planner.ordering.kind() if isinstance(iterator, BaseIterator) else None
 
 
+def given_seed(iterator: object) -> int | None:
+    """The ``seed`` that the script has given one of our iterators."""
+    iterator = unwrap(iterator)
+    return iterator._given_seed if isinstance(iterator, BaseIterator) else None
+
+
 def revive(iterator: object) -> None:
     """Lets one of ours serve again after ``finalize``, which a Trainer calls after Ctrl-C too."""
     iterator = unwrap(iterator)
@@ -43,7 +50,7 @@ def revive(iterator: object) -> None:
         iterator._finalized = False
 
 
-def restart_epoch(entries: dict[str, Array], path: str, iterator: BaseIterator) -> None:
+def restart_epoch(entries: MutableMapping[str, Array], path: str, iterator: BaseIterator) -> None:
     """Edits the snapshot under `path`, so that `iterator` stands at the start of that epoch."""
     length = iterator._length(int(entries[f"{path}chainer_ext_passes"]))
     _snapshot.restart_epoch(entries, path, length)
@@ -52,6 +59,17 @@ def restart_epoch(entries: dict[str, Array], path: str, iterator: BaseIterator) 
 def communicator_of(iterator: object) -> Communicator | None:
     """The one that was given as ``shard``."""
     return getattr(unwrap(iterator), "_shard_communicator", None)
+
+
+def length_of(iterator: BaseIterator) -> int:
+    """Its number of examples. ``len(iterator.dataset)`` would count the columns of a dict."""
+    epoch = iterator._training_epoch()
+    return iterator._length(iterator.elapsed_epochs if epoch is None else epoch)
+
+
+def is_whole_on_all_ranks(iterator: BaseIterator) -> bool:
+    """Whether it is known that every rank has such an iterator, which serves all examples."""
+    return iterator._is_whole_on_all_ranks
 
 
 def has_batch_items(iterator: Any, converter: object) -> bool:
@@ -70,16 +88,16 @@ def fingerprint_of(iterator: Any, like: Fingerprint | None) -> Fingerprint | Non
     iterator = unwrap(iterator)
     if not isinstance(iterator, BaseIterator):
         dataset = getattr(iterator, "dataset", None)
-        return fingerprint(dataset, None, like) if is_indexed(dataset) else None  # type: ignore[arg-type]
+        return fingerprint(dataset, like) if is_indexed(dataset) else None  # type: ignore[arg-type]
     if iterator._on_resize == "restart_epoch":
         return None
-    workers = iterator._worker_options()  # The dataset may need its `worker_init`.
-    return fingerprint(iterator._rows, workers and workers._replace(n_workers=1), like)
+    return fingerprint(iterator._rows, like)
 
 
 def rehearsal(iterator: AnyIterator) -> AnyIterator:
     """A copy that stands at the start, and whose passes end no epoch of the dataset."""
-    twin = copy.copy(iterator)
-    twin.set_epoch(twin.elapsed_epochs)
-    twin.reset()
-    return twin
+    duplicate = copy.copy(iterator)
+    duplicate._follow_training()
+    duplicate.set_epoch(duplicate.elapsed_epochs)
+    duplicate.reset()
+    return duplicate

@@ -35,7 +35,7 @@ class MultiprocessIterator(
         worker_init: Called in each new worker with its number, from 0 to ``n_processes - 1``.
     """
 
-    _loads_ahead = True
+    _reads_copies = _seeds_held = True
 
     @checks.known_keywords
     def __init__(
@@ -96,13 +96,11 @@ class MultiprocessIterator(
         if error := objection(rows, held_objects, self.n_processes):
             raise error
 
-    def _worker_options(self) -> WorkerOptions:
-        return WorkerOptions(
+    def _make_executor(self, loader: Loader) -> Executor:
+        options = WorkerOptions(
             self.n_processes, self._maxtasksperchild, self._start_method, self._worker_init
         )
-
-    def _make_executor(self, loader: Loader) -> Executor:
-        return ProcessExecutor(loader, self._worker_options(), self.n_prefetch)
+        return ProcessExecutor(loader, options, self.n_prefetch)
 
     def reset(self) -> None:
         if self._finalized:

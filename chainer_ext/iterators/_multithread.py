@@ -33,8 +33,6 @@ class MultithreadIterator(
 
     TimeoutWarning = chainer.iterators.MultiprocessIterator.TimeoutWarning
 
-    _loads_ahead = True
-
     @checks.known_keywords
     def __init__(
         self,

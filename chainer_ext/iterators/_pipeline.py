@@ -7,9 +7,12 @@
                  └── planner.forecast ──▶ guesses ────┘
 
 A batch may end one epoch and begin the next, and then has a span in each. There are two ways over
-that end. Mostly nothing happens there, so `_step` plans on and loads all spans as one task, and the
-guesses run ahead into the next epoch. If user code must run there, an epoch hook or a sampler
-beside threads, `_step_by_epoch` loads the old epoch's span, lets that code run, and loads the rest.
+that end. Mostly nothing happens there, so `_step` plans on and loads all spans as one task. If user
+code must run there, an epoch hook or a sampler beside threads, `_step_by_epoch` loads the old
+epoch's span, lets that code run, and loads the rest.
+
+The guesses of worker processes run ahead into the next epoch. Threads share the dataset, which the
+script may edit between epochs, so their guesses stop at the end.
 
 `serve` repeats this while ``on_error="skip"`` leaves a batch empty. Nothing here moves the
 iterator: it gets the new cursor with the batch, so a call that Ctrl-C ends has changed nothing.
@@ -17,7 +20,7 @@ iterator: it gets the new cursor with the batch, so a call that Ctrl-C ends has 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy
@@ -40,7 +43,14 @@ class Served(NamedTuple):
 class Pipeline:
     """What an iterator has while it is running. A copy or a pickle of it starts without one."""
 
-    def __init__(self, executor: Executor, datasets: EpochGroup, errors: ErrorLog) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        datasets: EpochGroup,
+        errors: ErrorLog,
+        take_digest: Callable[[], int | None] | None,
+    ) -> None:
+        """`take_digest` is for an executor whose workers have a copy of the dataset."""
         self.executor = executor
         self._loader = executor.loader
         self._datasets = datasets
@@ -48,7 +58,15 @@ class Pipeline:
         self._convert = self._loader.options.converter is not None
         #: The dataset's length and revision, as the executor's workers know them.
         self._version: object = None
+        self._take_digest = take_digest
+        self._digest: int | None = None
         self.timeout: float | None = None
+
+    def is_outdated(self) -> bool:
+        """Whether the dataset may have been edited since the workers got their copy."""
+        if self._take_digest is None or self._version is None:
+            return False
+        return self._digest is None or self._take_digest() != self._digest
 
     def serve(self, planner: Planner, cursor: Cursor) -> Served:
         """The next batch that is not empty, or a failure. It records the bad examples."""
@@ -61,7 +79,8 @@ class Pipeline:
             self._errors.record(bad)
             if failure is None and not served.result.batch:
                 failed.update(each.dataset_index for each in bad)
-                # Under last_batch="drop" some are never tried, so an epoch of failures will do.
+                # Give up once every example has failed. Under last_batch="drop" some are never
+                # tried, so also give up once a whole epoch has passed without a good one.
                 if served.cursor.epoch > first.cursor.epoch + 1 or _covers(failed, served.spans):
                     failure = give_up(bad[-1], "all examples of the epoch")
             if failure or served.result.batch:
@@ -84,7 +103,7 @@ class Pipeline:
             step = self._next_epoch(planner, step)
         if not step.spans:
             return Served(step.cursor, [], Result.failed(StopIteration()))
-        guesses = _guesses(planner, step.cursor, True, self._convert)
+        guesses = self._guesses(planner, step, across_epochs=not self.executor.shares_generators)
         return Served(step.cursor, step.spans, self._load(Task(step.spans, self._convert), guesses))
 
     def _step_by_epoch(self, planner: Planner, cursor: Cursor) -> Served:
@@ -98,13 +117,18 @@ class Pipeline:
             if len(step.spans) > len(parts):
                 is_whole = step.has_whole_batch and len(step.spans) == 1
                 task = Task(step.spans[-1:], self._convert and is_whole)
-                guesses = _guesses(planner, step.cursor, False, self._convert)
-                parts.append(self._load(task, iter(()) if step.ends_epoch else guesses))
+                parts.append(self._load(task, self._guesses(planner, step, across_epochs=False)))
                 step.spans[-1:] = task.spans
             if not step.ends_epoch:
                 return Served(step.cursor, step.spans, self._join(parts, step.spans))
             self._datasets.catch_up(step.cursor.next_key.epoch)
             step = self._next_epoch(planner, step)
+
+    def _guesses(self, planner: Planner, step: Step, across_epochs: bool) -> Iterator[Task]:
+        """The tasks that are expected to follow `step`."""
+        if across_epochs or not (step.ends_epoch or step.cursor.is_new_epoch):
+            for spans in planner.forecast(step.cursor, across_epochs):
+                yield Task(spans, self._convert)
 
     def _next_epoch(self, planner: Planner, step: Step) -> Step:
         length = self._datasets.length(self._loader.dataset, step.cursor.next_key.epoch)
@@ -127,7 +151,9 @@ class Pipeline:
         if version != self._version:
             executor.refresh()
             if self._version is not None:
-                self._loader.held_objects.accept_edits()
+                self._loader.held_objects.look_again()
+                self._loader.take_keys()
+            self._digest = self._take_digest() if self._take_digest else None
             self._version = version
         if executor.shares_generators:  # Threads cannot seed for ``prepare_epoch``, so we call it.
             try:
@@ -147,13 +173,6 @@ class Pipeline:
             if count >= max(map(most_substitutes, task.spans)):
                 return result._replace(failure=give_up(bad[-1], "all examples of the epoch"))
             count, guesses = count * 4, iter(())
-
-
-def _guesses(
-    planner: Planner, cursor: Cursor, across_epochs: bool, convert: bool
-) -> Iterator[Task]:
-    for spans in planner.forecast(cursor, across_epochs):
-        yield Task(spans, convert)
 
 
 def _with_substitutes(task: Task, count: int) -> Task:

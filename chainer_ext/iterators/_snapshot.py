@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import MutableMapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,10 +13,19 @@ import numpy
 from chainer_ext.iterators.ordering import Cursor
 from chainer_ext.loading import EpochKey, EpochPlan
 from chainer_ext.protocols import Array, Indices, Serializer
+from chainer_ext.serializing import as_bytes
 
-FORMAT = 3
+FORMAT = 4
 _PREFIX = "chainer_ext_"
 _NONE = numpy.empty(0, numpy.intp)
+
+
+class Held(NamedTuple):
+    """The random generators that the dataset and the converter hold, by their paths."""
+
+    rank: int
+    keys: dict[str, int]
+    states: dict[str, str]
 
 
 class Snapshot(NamedTuple):
@@ -26,6 +37,9 @@ class Snapshot(NamedTuple):
     failed: Indices = _NONE
     #: How many generators of the sampler lie beside these keys.
     generators_saved: int = 0
+    #: Whether the dataset has been seen to refill its memory.
+    refills: bool = False
+    held: Held | None = None
 
 
 def _entries(snapshot: Snapshot) -> dict[str, object]:
@@ -50,6 +64,8 @@ def _entries(snapshot: Snapshot) -> dict[str, object]:
         "chainer_ext_cuts": _NONE if cursor.plan.cuts is None else cursor.plan.cuts,
         "chainer_ext_failed": snapshot.failed,
         "chainer_ext_generators_saved": snapshot.generators_saved,
+        "chainer_ext_refills": snapshot.refills,
+        "chainer_ext_held": as_bytes(snapshot.held),
     }
 
 
@@ -85,6 +101,8 @@ def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapsh
         saved.update(cuts=_NONE, failed=_NONE)  # All that format 2 added.
     if version in (1, 2):
         saved.update(generators_saved=numpy.asarray(0))  # All that format 3 added.
+    if version in (1, 2, 3):
+        saved.update(refills=numpy.asarray(False), held=as_bytes(None))  # All that format 4 added.
     elif is_ours and version != FORMAT:
         raise ValueError(
             f"the iterator's snapshot has format {version}, but this chainer_ext reads formats "
@@ -103,6 +121,8 @@ def read(serializer: Serializer, current: Snapshot, has_sampler: bool) -> Snapsh
             _number(saved, "datasets_saved"),
             _indices(saved, "failed"),
             _number(saved, "generators_saved"),
+            _flag(saved, "refills"),
+            _held(saved),
         )
     _check_order(snapshot.cursor, has_sampler)
     return snapshot
@@ -142,6 +162,16 @@ def _read_chainers(saved: dict[str, Array], current: Cursor, has_sampler: bool) 
     shuffling = plan.order is not None and (current.shuffling or not _in_order(plan))
     key = EpochKey(current.key.seed, _number(saved, "epoch"))
     return Cursor(*_position(saved), plan._replace(sampled=shuffling), key, shuffling)
+
+
+def _held(saved: dict[str, Array]) -> Held | None:
+    if "held" not in saved:
+        raise damaged("held is missing")
+    try:
+        found = json.loads(saved["held"].tobytes())
+        return None if found is None else Held(int(found[0]), dict(found[1]), dict(found[2]))
+    except (LookupError, TypeError, ValueError) as error:
+        raise damaged(f"held cannot be read: {error!r:.99}") from error
 
 
 def _position(saved: dict[str, Array]) -> tuple[int, int, bool]:
@@ -202,7 +232,7 @@ def damaged(cause: str) -> ValueError:
     return ValueError(f"the iterator's snapshot is damaged: {cause}")
 
 
-def restart_epoch(entries: dict[str, Array], path: str, dataset_size: int) -> None:
+def restart_epoch(entries: MutableMapping[str, Array], path: str, dataset_size: int) -> None:
     """Edits the snapshot under `path` to stand at the start of its epoch, in index order."""
     previous = min(entries[path + "previous_epoch_detail"], entries[path + "epoch"])
     changes = {

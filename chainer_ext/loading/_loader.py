@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import chainer
 
+from chainer_ext import checks
 from chainer_ext.data.batches import (
     Columns,
     ConvertedBatch,
@@ -16,9 +17,10 @@ from chainer_ext.data.batches import (
     concat_rows,
     join_columns,
 )
-from chainer_ext.data.columns._selectors import plain_arrays, select
+from chainer_ext.data.columns import GATHER_ERRORS, plain_arrays, select
 from chainer_ext.loading._held_objects import HeldObjects
-from chainer_ext.loading._sink import BadExample, Failure, FreshSink, Result, Sink
+from chainer_ext.loading._refills import Refills, Witnesses, copy_fields
+from chainer_ext.loading._sink import BadExample, ColumnSink, Failure, Result, Sink
 from chainer_ext.loading._sources import (
     DirectSource,
     Source,
@@ -31,10 +33,7 @@ from chainer_ext.loading._task import Task
 from chainer_ext.protocols import Converter, Dataset, Example, Indices
 from chainer_ext.user_code.calling import call_user_code
 from chainer_ext.user_code.inspection import Layout
-
-#: The types of dataset of ours that gather each item into new memory. A copy of that would cost
-#: benchmarks/bootstrap.py a third of its speed.
-FRESH: set[type] = set()
+from chainer_ext.user_code.randomness import HeldGenerators
 
 
 class LoadOptions(NamedTuple):
@@ -43,8 +42,10 @@ class LoadOptions(NamedTuple):
     rank: int
     #: Whether an example that raises is left out or replaced.
     tolerates_errors: bool
-    #: Copies an example in place of `copy_example`. Read-only arrays are then copied too.
+    #: Copies every example that user code computes. By default, few datasets need that.
     copy: Callable[[Example], Example] | None = None
+    #: Whether the generators that the dataset and the converter hold are seeded for each batch.
+    seeds_held: bool = True
 
 
 class Loader:
@@ -56,16 +57,25 @@ class Loader:
     """
 
     def __init__(
-        self, dataset: Dataset, options: LoadOptions, held_objects: HeldObjects | None = None
+        self,
+        dataset: Dataset,
+        options: LoadOptions,
+        held_objects: HeldObjects | None = None,
+        refills: Refills | None = None,
     ) -> None:
         self.dataset, self.options = dataset, options
         self.held_objects = held_objects or HeldObjects(
             dataset=dataset, converter=options.converter
         )
+        self._seeded = self.held_objects.generators if options.seeds_held else HeldGenerators()
+        self.take_keys()
         self._source = source_for(dataset)(
-            dataset, options.rank, options.tolerates_errors, self.held_objects.generators
+            dataset, options.rank, options.tolerates_errors, self._seeded
         )
         self._has_run_user_code = False
+        self._refills = refills or Refills()
+        #: An epoch's hook may overwrite the arrays of which the epoch's last batch holds views.
+        self._has_hook = any(each._changes_each_epoch for each in self.held_objects.epoch_datasets)
 
         function, keywords = options.converter, {}
         if type(function) is functools.partial and not function.args:
@@ -77,26 +87,42 @@ class Loader:
         self._arguments = (None,) if _takes_device(options.converter) else ()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Loader, (self.dataset, self.options)
+        return Loader, (self.dataset, self.options), {"keys": self._seeded.take_keys()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._seeded.set_keys(state["keys"])
+
+    def take_keys(self) -> None:
+        """Called in the trainer's process, before workers copy the generators."""
+        if len(self._seeded) > checks.MAX_GENERATORS:
+            raise ValueError(
+                f"the dataset holds {len(self._seeded):,} random generators, but at most "
+                f"{checks.MAX_GENERATORS:,} can be seeded for each batch: draw from "
+                "chainer_ext.current_rng(), which is a generator for each example"
+            )
+        self._seeded.take_keys()
 
     @property
-    def needs_no_copy(self) -> bool:
-        """Whether each example is new memory already."""
-        is_fresh = type(self.dataset) in FRESH and "get_example" not in vars(self.dataset)
-        return is_fresh and not self.options.copy
+    def copy(self) -> Callable[[Example], Example] | None:
+        """What copies an example that user code has computed, or None if it is passed on."""
+        needs_copies = self._has_hook or self._refills.are_seen
+        return self.options.copy or (copy_fields if needs_copies else None)
+
+    def new_witnesses(self) -> Witnesses | None:
+        return None if self.copy else self._refills.new_witnesses()
 
     def new_sink(self, task: Task) -> Sink:
-        """One for a batch that stays in this process."""
-        if self.needs_no_copy:
-            return FreshSink(task)
-        is_stacked_anyway = task.convert and self.stacks
-        return Sink(task, self.options.copy, not (is_stacked_anyway or self.options.copy))
+        """One for a batch that the caller's thread reads."""
+        if self.options.copy or (task.convert and self.stacks):
+            return ColumnSink(task, self.options.copy or copy_fields)
+        # Nothing is read after the only example, so nothing can change it.
+        return Sink(task, self.copy, self.new_witnesses() if len(task.indices) > 1 else None)
 
     def choose(self, task: Task) -> Source:
         """The dataset is looked at anew for each batch, so that edits to it count."""
         try:
             selection = select(self.dataset, task.indices)
-        except Exception:  # An index is out of range, say, which the dataset will report itself.
+        except GATHER_ERRORS:
             return self._source
         if selection and task.convert and self.stacks:
             return DirectSource(lambda sink: sink.add_columns(selection.stack()), self._source)
@@ -117,9 +143,12 @@ class Loader:
             source.read(task, sink)
         except Exception as error:
             return Result.failed(error)
+        if sink.witnesses is not None and sink.witnesses.any_has_changed():
+            self._refills.are_seen = True
+            return self.load(task)
         result = self.finish(task, sink.contents(), sink.bad_examples, sink.is_sent)
         runs_user_code = source is self._source or (task.convert and not self.stacks)
-        if runs_user_code and not self._has_run_user_code:
+        if runs_user_code and self.options.seeds_held and not self._has_run_user_code:
             self._has_run_user_code = True
             # A generator that is made at the first read was not seeded for it.
             if self.held_objects.look_again() and not self.held_objects.streams:
@@ -136,7 +165,7 @@ class Loader:
                 return tuple([x.take(rows, 0) for x in self._arrays])
             selection = select(self.dataset, rows)
             return selection and join_columns(selection.stack(), self.padding)
-        except Exception:  # The longer way meets the error again, and names the example.
+        except GATHER_ERRORS:
             return None
 
     def finish(
@@ -167,9 +196,7 @@ class Loader:
             arrays = concat_rows(rows, self.padding, None if bad else task.indices)
             return ConvertedBatch(arrays, length)
         rows = rows.rows() if isinstance(rows, Columns) else rows
-        scope = scope_of(
-            "converter", task.spans[0], self.options.rank, self.held_objects.generators
-        )
+        scope = scope_of("converter", task.spans[0], self.options.rank, self._seeded)
         fields = Layout.of(rows[0]).split(rows[0])
         axes = tuple(getattr(field, "ndim", isinstance(field, list)) for field in fields)
         arrays = call_user_code(scope, converter, rows, *self._arguments)

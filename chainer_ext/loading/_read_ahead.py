@@ -17,15 +17,13 @@ from typing import Any, NamedTuple
 import chainer
 
 from chainer_ext.data.batches import Batch, Column, Columns, ConvertedBatch, Ragged, join_columns
-from chainer_ext.data.columns._selectors import select
+from chainer_ext.data.columns import GATHER_ERRORS, select
 from chainer_ext.loading._loader import Loader
 from chainer_ext.loading._sink import Result
 from chainer_ext.loading._task import EpochPlan, Span, Task
 from chainer_ext.protocols import Example
 from chainer_ext.user_code.inspection import Layout
 
-#: The types of dataset whose values never change.
-FROZEN: set[type] = set()
 _BLOCK_BYTES = 1 << 20  # Half of this is a tenth slower, and twice as much is hardly quicker.
 _MOST_ROWS = 1 << 14  # Padding may make a row of a few bytes as long as a kilobyte.
 _FEWEST_BATCHES = 16  # Larger batches would lose more by the second copy than they gain.
@@ -61,7 +59,7 @@ class ReadAhead:
         dataset = loader.dataset
         is_joined = type(dataset) is chainer.datasets.ConcatenatedDataset
         parts = vars(dataset)["_datasets"] if is_joined else (dataset,)
-        is_frozen = type(parts) is tuple and all(type(part) in FROZEN for part in parts)
+        is_frozen = type(parts) is tuple and all(map(_is_frozen, parts))
         return cls(loader) if is_frozen else None
 
     def load(self, task: Task) -> Result | None:
@@ -80,7 +78,7 @@ class ReadAhead:
             if loader.stacks:
                 arrays = join_columns(Columns(block.layout, parts), loader.padding)
                 return Result(ConvertedBatch(arrays, len(span.indices)))
-        except Exception:  # The usual way meets the error again, unless a later row is to blame.
+        except GATHER_ERRORS:  # It may be that of a later batch, so this one is read alone.
             self._block = None
             return None
         fields, columns = zip(*parts)
@@ -94,7 +92,7 @@ class ReadAhead:
             return None
         start = span.position
         stop = start + len(span.indices)
-        follows = start == self._position  # It never does under `shard`.
+        follows = start == self._position  # Never true under `shard`.
         self._position = stop
         block = self._block
         if not (follows and block and block.plan is span.plan and stop <= block.stop):
@@ -120,6 +118,11 @@ class ReadAhead:
         else:
             cutters = list(map(_row_cutter, columns))
         return _Block(plan, start, start + len(rows), layout, cutters)
+
+
+def _is_frozen(dataset: object) -> bool:
+    """Whether its values never change. A subclass may read otherwise, so it inherits no promise."""
+    return bool(vars(type(dataset)).get("_is_frozen"))
 
 
 def _column_cutter(column: Column, padding: object) -> _Cutter:

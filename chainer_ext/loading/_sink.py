@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy
 
-from chainer_ext.data.batches import AnyBatch, Columns, Stacker
-from chainer_ext.data.columns._selection import Selection
+from chainer_ext.data.batches import AnyBatch, Batch, Columns, Stacker
+from chainer_ext.data.columns import Selection
+from chainer_ext.loading._refills import Witnesses
 from chainer_ext.loading._task import EpochKey, Span, Task
 from chainer_ext.protocols import Example
 from chainer_ext.user_code.calling import Scope
-from chainer_ext.user_code.inspection import copy_example
 
 #: Examples to read: the offset of each in its span, and its index.
 Claims = Iterator[tuple[int, numpy.intp]]
@@ -45,35 +45,30 @@ class Result(NamedTuple):
 
 
 class Sink:
-    """Copies each example that user code computes, as it is read: into columns, if it fits them.
-
-    Threads and workers bring subclasses.
+    """Collects the examples of one batch. Threads and workers bring subclasses.
 
     Args:
-        copy: Copies an example that fits no columns. By default, `copy_example`.
-        shares_read_only: Whether read-only arrays are passed on as they are.
+        copy: Copies each example that user code computes. None passes it on, as Chainer does.
+        witnesses: They are shown the examples that are passed on.
     """
 
     #: Whether the batch is to be pickled, which turns columns into rows where it arrives.
     is_sent = False
 
     def __init__(
-        self, task: Task, copy: Callable[[Example], Example] | None, shares_read_only: bool
+        self,
+        task: Task,
+        copy: Callable[[Example], Example] | None = None,
+        witnesses: Witnesses | None = None,
     ) -> None:
         self._task = task
-        self._copy = copy or copy_example
-        self._shares_read_only = shares_read_only
+        self._copy = copy
+        self.witnesses = witnesses
         self.clear()
 
     def clear(self) -> None:
         self.bad_examples: list[BadExample] = []
         self.rows: Columns | list[Example] = []
-        self._stacker: Stacker | None = None
-
-    def _new_stacker(self) -> Stacker:
-        copy = self._copy
-        count = len(self._task.indices)
-        return Stacker(count, numpy.empty, lambda example, _: copy(example), self._shares_read_only)
 
     def claim(self, span: Span) -> Claims | None:
         """The examples that the caller is to read. The indices are NumPy's, as in Chainer."""
@@ -94,6 +89,32 @@ class Sink:
 
     def add_examples(self, examples: Iterator[Example], scope: Scope) -> None:
         """Takes those of one span. Drawing them runs user code, so this is called in `scope`."""
+        rows = self.rows = Batch(self.rows)
+        if self.witnesses is not None and self.witnesses.wants_more:
+            for example in examples:
+                rows.append(example)
+                self.witnesses.add(example)
+                if not self.witnesses.wants_more:
+                    break
+        rows.extend(examples if self._copy is None else map(self._copy, examples))
+
+    def contents(self) -> Columns | list[Example]:
+        return self.rows
+
+
+class ColumnSink(Sink):
+    """Copies each example into the batch's columns as it is read, or by `copy` if it fits none."""
+
+    def clear(self) -> None:
+        super().clear()
+        self._stacker: Stacker | None = None
+
+    def _new_stacker(self) -> Stacker:
+        copy = self._copy
+        assert copy is not None
+        return Stacker(len(self._task.indices), numpy.empty, lambda example, _: copy(example))
+
+    def add_examples(self, examples: Iterator[Example], scope: Scope) -> None:
         self._stack(examples)
 
     def _stack(self, examples: Iterator[Example]) -> None:
@@ -102,13 +123,3 @@ class Sink:
 
     def contents(self) -> Columns | list[Example]:
         return self.rows if self._stacker is None else self._stacker.result()
-
-
-class FreshSink(Sink):
-    """Takes examples that are new memory already."""
-
-    def __init__(self, task: Task) -> None:
-        super().__init__(task, None, shares_read_only=True)
-
-    def add_examples(self, examples: Iterator[Example], scope: Scope) -> None:
-        self.rows = [*self.rows, *examples]

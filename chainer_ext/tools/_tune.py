@@ -15,6 +15,7 @@ from chainer_ext import checks
 from chainer_ext.data.batches import concat_examples
 from chainer_ext.data.columns import as_dataset
 from chainer_ext.iterators import MultiprocessIterator, MultithreadIterator, Options, SerialIterator
+from chainer_ext.loading import HeldObjects
 from chainer_ext.loading.reading import Summary, summaries_differ, summarize
 from chainer_ext.messages import progress_bar
 from chainer_ext.systems import system
@@ -166,16 +167,22 @@ class _Trial:
         for name in {"order_sampler", "batch_sampler"} & set(options):
             with suppress(Exception):  # It may have state. Most that cannot be copied have none.
                 options[name] = copy.deepcopy(options[name])
+        held = HeldObjects(dataset=self._dataset, converter=options.get("converter")).generators
+        states = held.save()
         try:
             with candidate.kind(
                 self._dataset, self._batch_size, **options, **candidate.workers
             ) as iterator:
+                if candidate.kind is SerialIterator:  # Workers are compared with its batches.
+                    iterator._seeds_held = True
                 iterator.set_epoch(0)  # So that it ends no epoch of the dataset.
                 self._time(candidate, iterator, seconds)
         except Exception as error:
             if candidate.kind is SerialIterator:
                 raise
             candidate.fault = f"raises {type(error).__name__}: {error}"[:200]
+        finally:
+            held.restore(states)
 
     def _time(self, candidate: _Candidate, iterator: Any, seconds: float) -> None:
         if not candidate.seconds and not self._agrees(candidate, iterator, seconds):
@@ -184,7 +191,7 @@ class _Trial:
                 candidate.fault += ". If the dataset draws from numpy.random, use current_rng()"
             return
         if candidate.kind is SerialIterator and self._quickest[1] > 2 * seconds > 0.1:
-            # Batches are slow, and this class loads none ahead. So a compared one is its time.
+            # The serial class loads nothing ahead, so the slow batches read so far give its speed.
             candidate.examples, candidate.seconds = self._quickest
             return
         self._next(iterator)

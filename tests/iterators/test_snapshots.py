@@ -81,6 +81,7 @@ def test_a_snapshot_is_plain_numbers_that_later_moves_leave_alone():
 
 @pytest.mark.no_threads
 def test_hdf5(make, tmp_path):
+    pytest.importorskip("h5py")
     iterator = advanced(make(noisy(10), 4, seed=2**63 + 1), 4)
     chainer.serializers.save_hdf5(tmp_path / "s.h5", iterator)
     resumed = make(noisy(10), 4)
@@ -134,7 +135,7 @@ def test_a_dataset_of_another_size_is_refused(make, kind, length):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("chainer_ext_format", 4, "format 4.*upgrade"),
+        ("chainer_ext_format", 5, "format 5.*upgrade"),
         ("chainer_ext_seed", "abc", "damaged: seed"),
         ("current_position", 10, "current_position is 10"),
         ("current_position", -1, "damaged: current_position"),
@@ -179,7 +180,9 @@ def test_every_key_and_its_meaning():
         "is_new_epoch": False,
         "order": [0, 1, 2, 3, 4],
         "previous_epoch_detail": 1.2,
-        "chainer_ext_format": 3,
+        "chainer_ext_format": 4,
+        "chainer_ext_refills": False,
+        "chainer_ext_held": list(b"null"),
         "chainer_ext_generators_saved": 0,
         "chainer_ext_cuts": [],
         "chainer_ext_failed": [],

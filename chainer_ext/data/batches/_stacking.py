@@ -11,7 +11,7 @@ import numpy
 from chainer_ext.data.batches._batch import Columns
 from chainer_ext.data.batches._devices import is_plain
 from chainer_ext.protocols import Array, Example
-from chainer_ext.user_code.inspection import IMMUTABLE, Layout, is_shareable
+from chainer_ext.user_code.inspection import IMMUTABLE, Layout
 
 _ARRAYS = (numpy.ndarray, numpy.memmap)
 
@@ -26,7 +26,6 @@ class _Slot(NamedTuple):
     #: The shape and the dtype of arrays that are copied.
     shape: tuple[int, ...] | None = None
     dtype: numpy.dtype[Any] | None = None
-    is_read_only: bool = False
 
 
 class Stacker:
@@ -37,7 +36,6 @@ class Stacker:
     Args:
         empty: Allocates a column.
         keep: Copies an example that cannot be stacked, given with its row number.
-        shares_read_only: Whether read-only arrays are passed on as they are.
     """
 
     def __init__(
@@ -45,11 +43,9 @@ class Stacker:
         count: int,
         empty: Callable[[tuple[int, ...], numpy.dtype[Any]], Array],
         keep: Callable[[Example, int], Example],
-        shares_read_only: bool = False,
     ) -> None:
         self._count = count
         self._empty, self._keep = empty, keep
-        self._shares_read_only = shares_read_only
         self._filled = 0
         self._slots: list[_Slot] = []
         self._kept: list[Example] = []
@@ -75,8 +71,6 @@ class Stacker:
         kind = type(value)
         if kind not in _ARRAYS:
             return _Slot(key, [None] * self._count, kind)
-        if self._shares_read_only and is_shareable(value):
-            return _Slot(key, [None] * self._count, kind, is_read_only=True)
         column = self._empty((self._count, *value.shape), value.dtype)
         return _Slot(key, column, kind, value.shape, value.dtype)
 
@@ -99,13 +93,11 @@ class Stacker:
                 return [example]
             if keys and tuple(fields) != keys:
                 return [example]
-            for key, column, field_kind, shape, dtype, is_read_only in slots:
+            for key, column, field_kind, shape, dtype in slots:
                 x: Any = fields[key]
                 if type(x) is not field_kind:
                     return [example]
                 if shape and (x.shape != shape or (x.dtype is not dtype and not _has(x, dtype))):
-                    return [example]
-                if is_read_only and not is_shareable(x):
                     return [example]
                 column[row] = x
             self._filled = row + 1
@@ -117,7 +109,7 @@ class Stacker:
         Returns the examples that it has left.
         """
         kind: Any
-        _, arrays, kind, shape, dtype, _ = self._slots[0]
+        _, arrays, kind, shape, dtype = self._slots[0]
         _, labels, label_kind, *_ = self._slots[1]
         for row, example in enumerate(examples, self._filled):
             if type(example) is tuple and len(example) == 2:

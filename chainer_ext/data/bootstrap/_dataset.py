@@ -13,10 +13,10 @@ from chainer_ext.data.bootstrap._split import Split, Table, checked_rows
 from chainer_ext.data.bootstrap._units import Groups, Units
 from chainer_ext.data.columns import Labels
 from chainer_ext.data.epochs import BatchedDataset, EpochDataset, Prepared
-from chainer_ext.loading import FRESH
 from chainer_ext.protocols import Example, Indices
 from chainer_ext.user_code import calling, randomness
 from chainer_ext.user_code.calling import Scope, call_user_code
+from chainer_ext.user_code.inspection import nests
 
 
 class BootstrapDataset(EpochDataset):
@@ -27,7 +27,8 @@ class BootstrapDataset(EpochDataset):
 
     Args:
         features: A column, or a list, tuple or dict of columns. Items keep this shape. A column is
-            an array, or a column or frame of pandas, Polars, Arrow, SciPy, h5py or zarr.
+            an array, or a column or frame of pandas, Polars, Arrow, SciPy, h5py or zarr. A
+            ``TupleDataset`` or a ``DictDataset`` is its columns.
         labels: Likewise, or None for items that are the features alone.
         n_virtual_batches: The length of the view.
         virtual_batch_size: The rows in an item, a multiple of `real_batch_size`.
@@ -156,6 +157,10 @@ class BootstrapDataset(EpochDataset):
     def get_example(self, index: int) -> Example:
         return self._table[self.indices(index)]
 
+    def _stored_columns(self) -> list[Any]:
+        """What a checkpoint knows this view by."""
+        return [*nests.leaves(self._table.data), self._split.held_out.rows, list(self._sizes)]
+
     def prepare_epoch(self, epoch: int) -> Any:
         return self._scheme.prepare(randomness.bits("rows", self.seed, self._rank, epoch))
 
@@ -225,6 +230,3 @@ class Validation(BatchedDataset):
     def indices(self, index: int) -> Indices:
         """The row numbers of an item."""
         return self._split.held_out.rows[self.rows(index)].copy()
-
-
-FRESH.update((BootstrapDataset, Validation))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import chainer
 import numpy
@@ -12,7 +14,6 @@ import numpy
 from chainer_ext import checks, messages
 from chainer_ext.data.columns import SELECTORS, Copies, Selection
 from chainer_ext.data.packed._format import Contents, open_folder
-from chainer_ext.loading import FROZEN
 from chainer_ext.protocols import Array, Example, Indices
 from chainer_ext.user_code.inspection import Layout, nests
 
@@ -26,6 +27,9 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
     Attributes:
         skipped: The indices in the source of the examples that ``on_error="skip"`` has left out.
     """
+
+    #: Lets an iterator read many batches at once.
+    _is_frozen = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._set_up(open_folder(Path(path).absolute()))
@@ -47,6 +51,10 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
     def __len__(self) -> int:
         return self._length
+
+    if TYPE_CHECKING:  # Python iterates by `__getitem__`, which type checkers do not know.
+
+        def __iter__(self) -> Iterator[Any]: ...
 
     def __repr__(self) -> str:
         def show(number: int) -> str:
@@ -103,4 +111,3 @@ class PackedDataset(chainer.dataset.DatasetMixin):  # type: ignore[misc]
 
 
 SELECTORS[PackedDataset] = PackedDataset._select
-FROZEN.add(PackedDataset)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from chainer_ext import checks
 from chainer_ext.iterators.ordering._cursor import Cursor
 from chainer_ext.iterators.ordering._orders import Ordering
-from chainer_ext.loading._task import EpochPlan, Span
+from chainer_ext.loading import EpochPlan, Span
 
 
 class Step(NamedTuple):
@@ -47,13 +47,6 @@ class Planner(NamedTuple):
     def start(self, cursor: Cursor, dataset_size: int) -> Cursor:
         """Position 0 of a newly planned epoch, with the counters and the key of `cursor`."""
         return self._planned(cursor._replace(current_position=0, plan=EpochPlan(dataset_size)), 0)
-
-    def is_near_epoch_start(self, cursor: Cursor) -> bool:
-        """Whether the next step is the first after an epoch's end, or may run over one."""
-        if cursor.is_new_epoch or not cursor.current_position:
-            return True
-        reach = cursor.current_position + self.batch_size * self.n_ranks
-        return self.repeat and reach > cursor.plan.size
 
     def step(self, cursor: Cursor) -> Step:
         start, epoch, _, plan, key, shuffling, is_pinned = cursor

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
+from chainer_ext.data.batches import Batch
 from chainer_ext.loading import Claims, Loader, Sink, Span, Task
 from chainer_ext.protocols import Example
 from chainer_ext.user_code.calling import Scope
@@ -18,8 +19,7 @@ class SharedSink(Sink):
     """Each thread claims the next example that nobody has claimed."""
 
     def __init__(self, loader: Loader, task: Task) -> None:
-        copy = (lambda example: example) if loader.needs_no_copy else loader.options.copy
-        super().__init__(task, copy, shares_read_only=True)
+        super().__init__(task, loader.copy, loader.new_witnesses())
         # A deque gives each item to one thread, also where Python has no GIL.
         self._unclaimed = {id(span): deque(enumerate(span.indices.flat)) for span in task.spans}
         self._examples: dict[_Place, Example] = {}
@@ -41,7 +41,10 @@ class SharedSink(Sink):
     def add_examples(self, examples: Iterator[Example], scope: Scope) -> None:
         try:
             for example in examples:
-                self._examples[scope.key, scope.offset or 0] = self._copy(example)
+                if self.witnesses is not None and self.witnesses.wants_more:
+                    self.witnesses.add(example)
+                kept = example if self._copy is None else self._copy(example)
+                self._examples[scope.key, scope.offset or 0] = kept
         except BaseException as error:
             self._errors[scope.key, scope.offset or 0] = error
 
@@ -49,4 +52,4 @@ class SharedSink(Sink):
         if self._errors:  # All examples before the first error were read, as in the serial class.
             raise self._errors.pop(min(self._errors))
         self.bad_examples.sort(key=lambda bad: (bad.key, bad.position))
-        return [self._examples[place] for place in sorted(self._examples)]
+        return Batch(self._examples[place] for place in sorted(self._examples))

@@ -16,7 +16,7 @@ import weakref
 from collections import deque
 from queue import SimpleQueue
 
-from chainer_ext.loading import Loader, Result, Task
+from chainer_ext.loading import Loader, Result, Sink, Task, Witnesses
 from chainer_ext.loading.executors._executor import (
     FINALIZED,
     GRACE,
@@ -41,6 +41,8 @@ class _Request:
         self.task, self._config, self._loader = task, config, loader
         self._source = loader.choose(task)
         self.sink = SharedSink(loader, task) if self._source.is_divisible else loader.new_sink(task)
+        #: They are asked just before the user's code first sees the examples.
+        self.witnesses = self.sink.witnesses
         width = len(task.indices) if self._source.is_divisible else 1
         #: How many threads it can keep busy.
         self.width = width
@@ -49,7 +51,7 @@ class _Request:
         is_far = place * width >= _EXAMPLES_AHEAD // 2 * n_threads
         self.calls = min(-(-width // 8) if is_far else width, n_threads)
         self._calls_left = deque(range(self.calls))
-        self.dropped = self._is_done = False
+        self.dropped = self.is_done = False
         self.done = threading.Lock()
         self.done.acquire()
 
@@ -64,17 +66,25 @@ class _Request:
             finally:
                 is_last = self._calls_left.pop() == 0
             if is_last and not self.dropped:
-                self.result = self._loader.finish(self.task, sink.contents(), sink.bad_examples)
+                self._finish()
         except BaseException as error:
             self.result = Result.failed(error)
         if is_last:
             background.loading.discard(self)
-            self._is_done = True
+            self.is_done = True
             self.done.release()
+
+    def _finish(self) -> None:
+        rows = self.sink.contents()
+        if self.task.convert and self.witnesses is not None:
+            if self.witnesses.any_has_changed():
+                return  # The caller finds that too, and reads the batch again.
+            self.witnesses = None  # The converter may write into the examples.
+        self.result = self._loader.finish(self.task, rows, self.sink.bad_examples)
 
     def wait(self, deadline: float) -> bool:
         """Whether it is done by then. An interrupted `_take` may have acquired the lock already."""
-        return self._is_done or self.done.acquire(timeout=max(deadline - time.monotonic(), 0))
+        return self.is_done or self.done.acquire(timeout=max(deadline - time.monotonic(), 0))
 
 
 def _serve(calls: SimpleQueue[_Request | None]) -> None:
@@ -130,8 +140,26 @@ class ThreadExecutor(PrefetchingExecutor):
             self._cancel()  # Also what was submitted after the threads had gone.
             raise RuntimeError(FINALIZED)
         self._queue.popleft()
+        if request.witnesses is not None and self._may_be_refilled(request.witnesses):
+            return self._read_again(request.task, request.witnesses)
         result: Result = vars(request).pop("result")  # Or an error's traceback would form a cycle.
         return result
+
+    def _may_be_refilled(self, witnesses: Witnesses) -> bool:
+        """Loading ahead may refill a batch too, so the first one waits briefly for the second."""
+        if witnesses.is_thorough and self._queue:
+            deadline = time.monotonic() + TICK
+            while not self._queue[0].is_done and time.monotonic() < deadline:
+                time.sleep(0.001)
+        return witnesses.any_has_changed()
+
+    def _read_again(self, task: Task, witnesses: Witnesses) -> Result:
+        """The script may have changed a witness, and not the dataset. So we read with nothing else
+        running, and the dataset refills only if that changes a witness once more.
+        """
+        self.drop()
+        renewed = witnesses.renewed()
+        return self.loader.load(task, lambda task: Sink(task, self.loader.copy, renewed))
 
     def drop(self) -> None:
         """Also waits for the examples being loaded, or else leaves their threads behind."""

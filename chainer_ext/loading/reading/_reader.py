@@ -1,8 +1,9 @@
-"""The passive reader, for fingerprints, `pack` and the tools."""
+"""The passive reader, for `pack` and the tools."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy
@@ -13,6 +14,8 @@ from chainer_ext.loading.executors import Executor, ProcessExecutor, WorkerOptio
 from chainer_ext.protocols import Converter, Dataset, Example, Indices
 from chainer_ext.systems import system
 from chainer_ext.user_code.calling import background
+
+_SAMPLE = 16  # Packs store what so many examples have shown.
 
 
 class Reading(NamedTuple):
@@ -33,7 +36,7 @@ class Reader:
         indices: Which examples to read. None stands for all.
         workers: None reads in this process.
         tolerates_errors: Whether an example that raises is left out.
-        copy: Copies each example in place of `copy_example`.
+        copy: Copies each example as it is read.
 
     Attributes:
         batch_size: It may be assigned during a pass. The draws depend on it.
@@ -87,6 +90,23 @@ class Reader:
             positions = numpy.arange(start, min(start + size, self._count), dtype=numpy.intp)
             indices = positions if self._indices is None else self._indices[positions]
             yield Task([Span(self._key, start, indices)], converts)
+
+
+def spread(length: int, count: int) -> Indices:
+    """Up to `count` evenly spaced indices."""
+    places = numpy.linspace(0, length - 1, count if length else 0)
+    return numpy.unique(places.astype(numpy.intp))
+
+
+def sample(dataset: Dataset, converter: Converter) -> list[Any]:
+    """What `converter` makes of each of a few examples, or None for one that raises."""
+    indices = spread(len(dataset), _SAMPLE)
+    found = []
+    with Reader(dataset, indices, 1, converter=converter, tolerates_errors=True) as reader:
+        with suppress(Exception):  # Reading it all will meet the error too, and report it.
+            for _, batch, bad in reader:
+                found.append(None if bad else batch.arrays[0])
+    return found
 
 
 def workers_for(dataset: object, n_processes: int | None) -> WorkerOptions | None:

@@ -8,6 +8,7 @@ import numpy
 
 from chainer_ext.data.packed._format import Origin
 from chainer_ext.iterators import ErrorLog
+from chainer_ext.loading import HeldObjects
 from chainer_ext.loading.reading import Reader, sample, workers_for
 from chainer_ext.messages import progress_bar
 from chainer_ext.protocols import Dataset, Indices
@@ -65,7 +66,9 @@ class IndexedCorpus:
 
     def origin(self) -> Origin:
         total = len(self._dataset)
-        (examples,) = sample(self._dataset, total, sketch)
+        # A generator that it holds may have another state in each start.
+        is_random = HeldObjects(dataset=self._dataset).generators
+        examples = [] if is_random else sample(self._dataset, sketch)
         return Origin(name=f"{total} examples", examples=examples)
 
 
