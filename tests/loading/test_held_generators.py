@@ -1,6 +1,8 @@
-"""Generators that a dataset, a converter or a sampler holds are seeded or saved."""
+"""Generators that a dataset, a converter or a sampler holds are saved, and seeded in workers."""
 
+import copy
 import functools
+import json
 import random
 import weakref
 
@@ -81,37 +83,109 @@ def every_holder():
     return chainer.datasets.TupleDataset(*[make() for make in HOLDERS.values()])
 
 
-def test_workers_draw_as_the_serial_class_does_and_never_twice(start_method):
-    expected = flat(Serial(every_holder(), 4, seed=1), 16)
+def test_workers_never_draw_twice_whatever_their_number_and_start_method(start_method):
+    dataset = every_holder()
+    with Multiprocess(dataset, 4, n_processes=1, seed=1) as iterator:
+        expected = flat(iterator, 16)
     assert [len(set(column)) for column in zip(*expected)] == [64] * len(HOLDERS)
-    with Multiprocess(
-        every_holder(), 4, n_processes=2, seed=1, start_method=start_method
-    ) as iterator:
+    with Multiprocess(dataset, 4, n_processes=2, seed=1, start_method=start_method) as iterator:
         assert flat(iterator, 16) == expected
 
 
-@pytest.mark.parametrize("holder", HOLDERS)
-def test_a_snapshot_goes_on_with_the_same_draws(holder):
-    first = Serial(HOLDERS[holder](), 5)
+@pytest.mark.no_threads
+def test_a_snapshot_and_a_copy_go_on_with_the_same_draws(make):
+    first = make(every_holder(), 5)
     take(first, 3)
-    resumed = load(save(first), Serial(HOLDERS[holder](), 5))
-    assert take(resumed, 9) == take(first, 9)
+    snapshot = save(first)
+    with copy.copy(first) as twin:
+        expected = take(twin, 9)
+    assert take(load(snapshot, make(every_holder(), 5)), 9) == expected
 
 
-def test_a_generator_is_put_back_and_equal_ones_stay_together():
+def test_the_trainers_process_draws_as_chainer_does():
+    assert flat(Serial(Noisy(random.Random(3)), 4), 2) == flat(
+        chainer.iterators.SerialIterator(Noisy(random.Random(3)), 4), 2
+    )
+
+
+def test_in_workers_a_generators_own_seed_counts_and_equal_ones_stay_together():
     pair = chainer.datasets.TupleDataset(*(Noisy(numpy.random.RandomState(n)) for n in (0, 0, 1)))
-    assert all(x == mask != other for x, mask, other in Serial(pair, 9).next())
+    with Multiprocess(pair, 9, n_processes=2) as iterator:
+        assert all(x == mask != other for x, mask, other in iterator.next())
     assert pair[0][0] == numpy.random.RandomState(0).rand()
 
 
 @pytest.mark.no_threads
-def test_a_converters_generator_is_seeded(make):
-    def draws():
-        generator = numpy.random.default_rng()
+def test_a_converters_generator_follows_its_seed(make):
+    def draws(seed):
+        generator = numpy.random.default_rng(seed)
         iterator = make(range(8), 2, seed=0, converter=lambda _: generator.random(2))
         return [iterator.next().arrays[0] for _ in range(8)]
 
-    assert draws() == draws() and len(set(draws())) == 8
+    assert draws(1) == draws(1) and len({*draws(1), *draws(2)}) == 16
+
+
+def test_another_ranks_states_are_not_loaded():
+    first = Serial(Noisy(random.Random(0)), 4, seed=0, shard=(0, 2))
+    other = load(save(first), Serial(Noisy(random.Random(1)), 4, seed=0, shard=(1, 2)))
+    assert other.next()[0] == random.Random(1).random()
+
+
+def test_the_test_iterator_gets_other_global_draws():
+    dataset = TransformDataset(range(8), lambda _: numpy.random.rand())
+    train, test = chainer_ext.make_iterators(dataset, dataset, 8, seed=0)
+    assert not set(train.next()) & set(test.next())
+
+
+def test_a_pack_follows_the_datasets_own_seed_and_leaves_its_generator():
+    def packed(dataset, n_processes):
+        return list(chainer_ext.pack(dataset, n_processes=n_processes, seed=0))
+
+    dataset = Noisy(random.Random(1))
+    assert packed(dataset, 0) == packed(dataset, 2) != packed(Noisy(random.Random(2)), 0)
+    assert dataset[0] == random.Random(1).random()
+
+
+def test_a_pack_of_an_unseeded_source_opens_again_by_its_version(tmp_path):
+    options = {"exist_ok": True, "version": 1, "n_processes": 0}
+    first, second = (
+        list(chainer_ext.pack(Noisy(random.Random()), tmp_path / "pack", **options))
+        for _ in range(2)
+    )
+    assert first == second
+
+
+class Reshuffled(chainer_ext.EpochDataset):
+    """Its hooks and its examples all draw from one generator."""
+
+    def __init__(self, seed):
+        super().__init__(seed=0)
+        self.noise, self.order = numpy.random.RandomState(seed), numpy.arange(8)
+
+    def __len__(self):
+        return 8
+
+    def prepare_epoch(self, epoch):
+        return self.noise.rand()
+
+    def on_epoch_end(self):
+        self.noise.shuffle(self.order)
+
+    def get_example(self, i):
+        return int(self.order[i]), self.epoch_state, self.noise.rand()
+
+
+@pytest.mark.no_threads
+def test_hooks_that_share_an_unseeded_generator_resume_exactly(make):
+    first = make(Reshuffled(None), 4)
+    take(first, 5)
+    resumed = load(save(first), make(Reshuffled(None), 4))
+    assert take(resumed, 5) == take(first, 5)
+
+
+def test_prepare_epoch_follows_the_generators_own_seed():
+    states = [Serial(Reshuffled(seed), 4, seed=0).next()[0][1] for seed in (1, 1, 2)]
+    assert states[0] == states[1] != states[2]
 
 
 def sampled(kind=Serial):
@@ -128,15 +202,24 @@ def test_a_samplers_generator_goes_into_the_snapshot(make):
         assert (first.next(), first.indices.tolist()) == (resumed.next(), resumed.indices.tolist())
 
 
-def test_the_format_3_fixture_goes_on_with_the_same_batches():
+def test_the_format_3_fixture_goes_on_with_the_same_indices():
+    """Its draws were seeded from a path, and so ignored the generator's own seed."""
     iterator = load((FIXTURES / "format_3.npz").read_bytes(), sampled())
-    found = [(iterator.next(), iterator.indices) for _ in range(20)]
-    assert numpy.array_equal(found, numpy.load(FIXTURES / "format_3_continuation.npy"))
+    found = [iterator.next() and iterator.indices for _ in range(20)]
+    assert numpy.array_equal(found, numpy.load(FIXTURES / "format_3_continuation.npy")[:, 1])
 
 
-def augmented(rows):
+@pytest.mark.no_threads
+def test_the_format_4_fixture_goes_on_with_the_same_batches(make):
+    iterator = load((FIXTURES / "format_4.npz").read_bytes(), make(Reshuffled(None), 4))
+    continuations = json.loads((FIXTURES / "format_4_continuations.json").read_text())
+    assert numpy.array_equal(take(iterator, 5), continuations[type(iterator).__name__])
+
+
+def augmented(rows, seed=None):
     library = pytest.importorskip("albumentations")
-    pipeline = library.Compose([library.HorizontalFlip(), library.RandomBrightnessContrast(p=1)])
+    steps = [library.HorizontalFlip(), library.RandomBrightnessContrast(p=1)]
+    pipeline = library.Compose(steps, seed=seed)
 
     def augment(example):
         picture = abs(example[0]).clip(0, 1).reshape(2, 2, 1)
@@ -145,17 +228,27 @@ def augmented(rows):
     return TransformDataset(rows, augment)
 
 
-def test_albumentations_in_four_workers_and_through_a_resume(tmp_path):
-    def pictures(kind):
-        with kind(
-            augmented([(numpy.float32([0.1, 0.3, 0.5, 0.7]), 0)] * 64), 4, seed=0
-        ) as iterator:
-            return [x.tobytes() for x, _ in flat(iterator, 16)]
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("kind", [Serial, functools.partial(Multiprocess, n_processes=4)])
+def test_albumentations_never_repeats_itself_and_resumes_exactly(kind, seed):
+    def iterator():
+        return kind(augmented([(numpy.float32([0.1, 0.3, 0.5, 0.7]), 0)] * 32, seed), 4)
 
-    workers = functools.partial(Multiprocess, n_processes=4)
-    assert pictures(workers) == pictures(Serial)
-    assert len(set(pictures(Serial))) == 64
-    assert_exact(lambda out: script(out, iterator=lambda: workers(augmented(table()), 4)), tmp_path)
+    def pictures(iterator, count):
+        return [x.tobytes() for x, _ in flat(iterator, count)]
+
+    with iterator() as first, iterator() as second:
+        before = pictures(first, 5)
+        load(save(first), second)
+        after = pictures(first, 11)
+        assert pictures(second, 11) == after
+    assert len({*before, *after}) == 64
+
+
+def test_a_run_with_albumentations_resumes_exactly(tmp_path):
+    assert_exact(
+        lambda out: script(out, iterator=lambda: Serial(augmented(table(), 0), 4)), tmp_path
+    )
 
 
 def test_a_batch_sampler_of_the_users_may_offer_its_settings():

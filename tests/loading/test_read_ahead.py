@@ -6,10 +6,12 @@ from unittest import mock
 
 import chainer
 import numpy
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Serial, assert_same, load, save
 
+import chainer_ext
 from chainer_ext import concat_examples, pack
 from chainer_ext.loading import _read_ahead
 
@@ -85,3 +87,11 @@ def test_a_few_long_rows_do_not_blow_up_a_block_of_short_ones():
     finally:
         tracemalloc.stop()
     assert peak < 30e6  # All the rows, padded, would take 50 MB.
+
+
+@pytest.mark.parametrize("converter", [None, chainer_ext.concat_examples])
+def test_a_fault_in_a_fast_path_is_raised_and_not_taken_for_bad_data(converter, monkeypatch):
+    packed = chainer_ext.pack([1, 2, 3], n_processes=0)
+    monkeypatch.delattr("chainer_ext.data.packed._format.Field.stack")
+    with pytest.raises(AttributeError, match="stack"):
+        chainer_ext.SerialIterator(packed, 2, converter=converter).next()

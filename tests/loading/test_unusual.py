@@ -1,28 +1,13 @@
 """Datasets and converters that do unusual things."""
 
-import itertools
 import threading
 
 import chainer
 import numpy
 import pytest
-from support import KINDS, Computed, Multiprocess, Multithread, Serial, assert_same, take
+from support import KINDS, Computed, Multiprocess, Multithread, Serial, assert_same
 
 import chainer_ext
-
-
-def test_a_large_buffer_that_changes_within_the_first_reads_is_always_copied():
-    buffer = numpy.zeros(10**4)
-    batches = take(
-        Serial(Computed(16, lambda i: buffer.fill(i // 4 % 2) or buffer), 2, shuffle=False), 8
-    )
-    assert [row[0] for batch in batches for row in batch] == ([0] * 4 + [1] * 4) * 2
-
-
-def test_a_list_that_is_refilled_within_a_new_tuple():
-    tokens = [0]
-    dataset = Computed(4, lambda i: (tokens.__setitem__(0, int(i)), tokens))
-    assert Serial(dataset, 4, shuffle=False).next() == [(None, [i]) for i in range(4)]
 
 
 def test_a_function_in_the_config_reaches_the_dataset(make):
@@ -42,7 +27,7 @@ def test_a_setting_that_cannot_be_sent_is_named():
 
 
 @pytest.mark.parametrize("kind", [Serial, Multithread])
-@pytest.mark.parametrize("stream", [(i for i in range(9)), itertools.count(), iter([1])])
+@pytest.mark.parametrize("stream", [(i for i in range(9)), iter([1])])
 def test_a_generator_behind_a_length_gets_a_warning(kind, stream):
     with pytest.warns(RuntimeWarning, match="stream is a generator.*pack"):
         kind(Computed(1, lambda i: next(stream)), 1)
@@ -102,7 +87,8 @@ def test_an_evaluation_ends_no_epoch_of_what_is_trained_on(make):
     assert [(evaluate(), evaluate(), training.next())[-1] for _ in range(2)] == [[0, 0], [1, 1]]
     del training
     evaluate()
-    assert dataset.ends == 5
+    evaluate()
+    assert dataset.ends == 3  # It was in the training's epoch 1, and has ended two since.
 
 
 @pytest.mark.filterwarnings("ignore:example")

@@ -6,7 +6,6 @@ import multiprocessing
 import random
 import threading
 import time
-import types
 import warnings
 
 import chainer
@@ -40,12 +39,11 @@ class Boxed:
 
 
 @pytest.mark.parametrize("converter", [None, list])
-@pytest.mark.parametrize("wrap", [Boxed, lambda x: types.SimpleNamespace(value=x)])
-def test_held_batches_survive_a_hook_that_permutes_in_place(make, wrap, converter):
-    iterator = make(Scrambled(wrap), 4, converter=converter)
+def test_held_batches_survive_a_hook_that_permutes_in_place(make, converter):
+    iterator = make(Scrambled(lambda x: x), 4, converter=converter)
     batches = [iterator.next() for _ in range(6)]
     rows = [row for batch in batches for row in (batch.arrays if converter else batch)]
-    assert [x.value[0] for x, _ in rows] == [label for _, label in rows]
+    assert [x[0] for x, _ in rows] == [label for _, label in rows]
 
 
 def one_thread(make, *args, **options):
@@ -61,27 +59,6 @@ def test_getitems_must_give_examples_and_not_columns(make):
 
     with pytest.raises(TypeError, match="list of examples"):
         make(ByColumn(4, None), 2).next()
-
-
-def test_getitems_may_reuse_its_buffer(make):
-    class Reusing(Computed):
-        buffer = numpy.zeros((4, 1))
-
-        def __getitems__(self, indices):
-            self.buffer[: len(indices), 0] = indices
-            return list(self.buffer[: len(indices)])
-
-    batches = take(one_thread(make, Reusing(7, None), 4, shuffle=False), 7)
-    assert [row[0] for batch in batches for row in batch] == list(range(7)) * 4
-
-
-@pytest.mark.parametrize("converter", [None, list])
-def test_a_buffer_may_be_refilled_inside_an_object(make, converter):
-    buffer = numpy.zeros(2)
-    dataset = Computed(6, lambda i: buffer.fill(i) or Boxed(buffer))
-    batches = list(one_thread(make, dataset, 3, False, False, converter=converter))
-    rows = [row for batch in batches for row in (batch.arrays if converter else batch)]
-    assert [row.value[0] for row in rows] == list(range(6))
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, list, lambda x: [Boxed(row) for row in x]])

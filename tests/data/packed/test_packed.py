@@ -1,6 +1,5 @@
 import functools
 import json
-import multiprocessing
 import os
 import pickle
 import shutil
@@ -8,10 +7,9 @@ import signal
 
 import chainer
 import numpy
-import psutil
 import pytest
 from packed_examples import everything
-from support import ROOT, Computed, Multiprocess, Serial, assert_same, run_script
+from support import ROOT, Computed, Serial, assert_same, run_script
 
 import chainer_ext
 from chainer_ext import PackedDataset, concat_examples, pack
@@ -57,7 +55,7 @@ def test_batches_are_those_of_the_examples(make, wrapper, on_iterator, monkeypat
     iterator = make(dataset, 6, seed=0, converter=pad if on_iterator else None)
     for _ in range(5):
         batch, rows = iterator.next(), plain.next()
-        assert on_iterator or assert_same(list(batch), rows) is None
+        assert on_iterator or assert_same(list(batch), list(rows)) is None
         assert_same(
             pad(batch), chainer.dataset.concat_examples(rows, None, pad.keywords["padding"])
         )
@@ -143,21 +141,28 @@ def test_packing_ends_no_epoch():
 
 
 @pytest.mark.slow
-def test_workers_share_a_million_strings(start_method, packed):
-    def private_bytes(dataset):
-        options = {"n_processes": 1, "start_method": start_method}
-        with Multiprocess(dataset, 5000, repeat=False, **options) as iterator:
-            assert sum(map(len, iterator)) == len(dataset)
-            maps = psutil.Process(multiprocessing.active_children()[0].pid).memory_maps()
-        return sum(
-            each.private_dirty
-            for each in maps
-            if "(deleted)" not in each.path and "/#" not in each.path
-        )
+@pytest.mark.parametrize("place", ["memory", "disk"])
+def test_workers_share_a_million_strings(start_method, place, tmp_path):
+    """In a process of its own, since a fork gets a private copy of each page that pytest writes."""
+    source = """
+        import multiprocessing, sys, chainer, psutil, chainer_ext
 
-    # A worker that is not forked has an interpreter of its own, whatever the dataset.
-    own = private_bytes(["x"]) if start_method != "fork" else 0
-    assert private_bytes(packed(Computed(10**6, lambda i: f"{i:060}"))) - own < 20e6
+        def private_bytes(dataset):
+            options = {"repeat": False, "n_processes": 1, "start_method": sys.argv[1]}
+            with chainer_ext.MultiprocessIterator(dataset, 5000, **options) as iterator:
+                assert sum(map(len, iterator)) == len(dataset)
+                maps = psutil.Process(multiprocessing.active_children()[0].pid).memory_maps()
+            own = [each for each in maps if "(deleted)" not in each.path and "/#" not in each.path]
+            return sum(each.private_dirty for each in own)
+
+        if __name__ == "__main__":
+            # A worker that is not forked has an interpreter of its own, whatever the dataset.
+            own = private_bytes(["x"]) if sys.argv[1] != "fork" else 0
+            strings = (f"{i:060}" for i in range(10**6))
+            packed = chainer_ext.pack(strings, "pack" if sys.argv[2] == "disk" else None)
+            print(private_bytes(packed) - own)
+    """
+    assert int(run_script(tmp_path, source, start_method, place).stdout) < 20e6
 
 
 @pytest.mark.slow

@@ -57,8 +57,9 @@ def test_nothing_outlives_the_trainer(start_method, ending, tmp_path):
                 trainer.stdin.close()
             else:
                 trainer.send_signal(getattr(signal, ending))
-            trainer.wait(2)
-            wait_until(lambda: all(map(is_gone, family)), 5)
+            # The workers sleep for far longer, so these limits only end a test that has failed.
+            trainer.wait(120)
+            wait_until(lambda: all(map(is_gone, family)), 120)
             assert not any(map(os.path.exists, shared))
             assert trainer.stderr.read().count(b"Traceback") == (ending == "Ctrl-C")
         finally:

@@ -176,16 +176,15 @@ def test_examples_arrive_as_they_were(case):
 @pytest.mark.parametrize("converter", [None, list])
 @pytest.mark.parametrize("batch_size", [1, 4])
 @pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x, 0), lambda x: [{"x": x[: x[0] + 1]}]])
-@pytest.mark.no_threads
-def test_a_dataset_that_refills_one_buffer(make, wrap, batch_size, converter):
+def test_a_dataset_that_refills_one_buffer_in_workers(wrap, batch_size, converter):
     buffer = numpy.zeros(2000, int)
 
     def example(i):
         buffer[:] = i
         return wrap(buffer)
 
-    iterator = make(Computed(8, example), batch_size, False, False, converter=converter)
-    examples = [x for batch in list(iterator) for x in (batch.arrays if converter else batch)]
+    with Multiprocess(Computed(8, example), batch_size, False, False, 2, converter=converter) as it:
+        examples = [x for batch in list(it) for x in (batch.arrays if converter else batch)]
     assert_same(examples, [wrap(numpy.full(2000, i)) for i in range(8)])
 
 
