@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -17,6 +18,8 @@ from chainer_ext.iterators import (
     MultithreadIterator,
     communicator_of,
     has_batch_items,
+    is_whole_on_all_ranks,
+    length_of,
     rehearsal,
 )
 from chainer_ext.messages import progress_bar
@@ -56,20 +59,22 @@ def predict(
     if iterator.repeat:
         raise ValueError("the iterator repeats: give it repeat=False")
     communicator = communicator or communicator_of(iterator)
+    if is_whole_on_all_ranks(iterator):
+        communicator = None
     if communicator is not None and communicator.size > 1 and iterator.shard is None:
         raise ValueError("with a communicator, the iterator needs shard= and the whole dataset")
     device = None if device is None else chainer.get_device(device)
-    size = len(iterator.dataset)
+    size = length_of(iterator)
     n_ranks = iterator.shard[1] if iterator.shard else 1
     batches: list[_Outputs] = []
     # Threads draw from the global generators.
     kept = globals_kept() if isinstance(iterator, MultithreadIterator) else nullcontext()
-    twin: Any = rehearsal(iterator)
-    with kept, twin, progress_bar("predict", size, delay=2) as bar:
+    duplicate: Any = rehearsal(iterator)
+    with kept, duplicate, progress_bar("predict", size, delay=2) as bar:
         with chainer.using_config("train", False), chainer.no_backprop_mode(), _Deaf().scope({}):
-            for batch in twin:
+            for batch in duplicate:
                 arrays = chainer.dataset.convert._call_converter(converter, batch, device)
-                batches.append((twin.indices, _kept(_call(function, arrays))))
+                batches.append((duplicate.indices, _kept(_call(function, arrays))))
                 bar.update(len(batch) * n_ranks)
     if communicator is not None:
         batches = communicator.allreduce_obj(batches)
@@ -83,12 +88,10 @@ def _call(function: Callable[..., Example], arrays: Example) -> Example:
     try:
         return nests.call_with(function, arrays)
     except TypeError as error:
-        if isinstance(arrays, (tuple, dict)) and len(arrays) > 1 and _is_about_arguments(error):
-            how = (
-                "lambda **batch: model(batch['x'])"
-                if isinstance(arrays, dict)
-                else "lambda x, t: model(x)"
-            )
+        if isinstance(arrays, (tuple, dict)) and len(arrays) > 1 and not _takes(function, arrays):
+            how = "lambda x, t: model(x)"
+            if isinstance(arrays, dict):
+                how = "lambda **batch: model(batch['x'])"
             raise TypeError(
                 f"the function cannot take a batch's {len(arrays)} fields: {error}. To leave the "
                 f"labels out, pass one such as `{how}`"
@@ -96,9 +99,17 @@ def _call(function: Callable[..., Example], arrays: Example) -> Example:
         raise
 
 
-def _is_about_arguments(error: TypeError) -> bool:
-    """By its text, since a link's signature takes any arguments and passes them on."""
-    return any(words in str(error) for words in ("positional argument", "keyword argument"))
+def _takes(function: Any, arrays: Example) -> bool:
+    """Whether its signature admits these fields. A link takes any, and passes them on."""
+    while isinstance(function, chainer.Sequential) and len(function):
+        function = function[0]
+    if isinstance(function, chainer.Link):
+        function = getattr(function, "forward", function)
+    try:
+        nests.call_with(inspect.signature(function).bind, arrays)
+    except (TypeError, ValueError) as error:
+        return isinstance(error, ValueError)  # It has no signature.
+    return True
 
 
 class _Deaf(chainer.Reporter):  # type: ignore[misc]
