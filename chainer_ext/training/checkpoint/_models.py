@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import chainer
 import chainer.link_hooks
 import numpy
+from chainer.serializers import npz
 
 from chainer_ext.data.batches import send
 from chainer_ext.protocols import Serializer
 from chainer_ext.training.checkpoint._format import CheckpointData
 from chainer_ext.training.checkpoint._inventory import Inventory
-from chainer_ext.training.checkpoint._serializers import Entries
+from chainer_ext.training.checkpoint._serializers import Entries, Renamed
 from chainer_ext.user_code.inspection import nests
 
 
@@ -172,3 +173,35 @@ def restore_optimizers(inventory: Inventory, data: CheckpointData) -> None:
                     parameter.grad = parameter.device.send(gradient.copy())
         if hasattr(optimizer, "is_changed"):  # Or ChainerMN spends a batch on copying the weights.
             optimizer.is_changed(optimizer.target)
+
+
+def misfit(
+    link: Any, entries: Entries, is_ignored: Callable[[str], bool] = lambda key: False
+) -> str | None:
+    """Why a link cannot take these entries, if it cannot. So it is never loaded by half."""
+    for path, each in link.namedlinks():
+        for name in sorted([*each._params, *each._persistent]):
+            key = f"{path}/{name}".lstrip("/")
+            value = vars(each)[name]
+            array = getattr(value, "array", value)
+            if is_ignored(key):
+                continue
+            if key not in entries:
+                return f"it lacks the link's {key}"
+            if hasattr(array, "shape"):
+                shape, dtype = _form(entries[key])
+                if array.shape != shape and not dtype.hasobject:
+                    return f"{key} has shape {shape} there, and {array.shape} here"
+    return None
+
+
+def _form(array: Any) -> tuple[tuple[int, ...], Any]:
+    return array.shape, array.dtype
+
+
+def load_link(link: Any, entries: Entries, is_ignored: Callable[[str], bool] | None = None) -> None:
+    """Also fills what Chainer's own load misses in a link that has no size yet."""
+    links = {path.rstrip("/"): each for path, each in link.namedlinks()}
+    prepare_lazy_links(links, Renamed(entries, {f"/{key}": key for key in entries}))
+    link.serialize(npz.NpzDeserializer(entries, ignore_names=is_ignored))
+    move_persistents(links)

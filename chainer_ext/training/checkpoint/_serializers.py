@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import chainer
@@ -10,8 +11,33 @@ from chainer.serializers import npz
 
 from chainer_ext.protocols import Array
 
-Entries = dict[str, Array]
+Entries = Mapping[str, Array]
 _ARRAYS = chainer.get_array_types()
+
+
+class Renamed(Entries):
+    """Some of the `entries` under other names. `keys` has the old key for each new one."""
+
+    def __init__(self, entries: Entries, keys: Mapping[str, str]) -> None:
+        self._entries, self._keys = entries, keys
+
+    def __getitem__(self, key: str) -> Array:
+        return self._entries[self._keys[key]]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def below(entries: Entries, path: str) -> Entries:
+    """The entries under a path, by their keys within it. No array is read for that."""
+    prefix = f"{path}/"
+    return Renamed(entries, {key[len(prefix) :]: key for key in entries if key.startswith(prefix)})
 
 
 class Saver(npz.DictionarySerializer):  # type: ignore[misc]
@@ -52,7 +78,7 @@ class Copier(npz.DictionarySerializer):  # type: ignore[misc]
         return value
 
 
-def on_host(values: dict[str, object]) -> Entries:
+def on_host(values: dict[str, object]) -> dict[str, Array]:
     serializer = Saver()
     for key, value in values.items():
         serializer(key, value)
@@ -90,5 +116,6 @@ class Restorer(npz.NpzDeserializer):  # type: ignore[misc]
                 return stored.item() if stored.itemsize == 8 else stored[()]
         elif getattr(value, "shape", stored.shape) != stored.shape and not stored.dtype.hasobject:
             raise ValueError(f"{name} has shape {stored.shape} there, and {value.shape} here")
-        result = super().__call__(key, value)
+        # Not by our base, which would read the array from its file a second time.
+        result = npz.NpzDeserializer({key.lstrip("/"): stored})(key, value)
         return result.copy() if result is stored else result
