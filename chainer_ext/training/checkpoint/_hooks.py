@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from chainer import optimizer_hooks
@@ -41,21 +42,32 @@ def hooks_of(inventory: Inventory) -> Iterator[Hook]:
                 yield Hook(f"hook:{path}/{name}", holder, name, timing)
 
 
-def is_chainers(hook: object) -> bool:
-    return type(hook) is getattr(optimizer_hooks, type(hook).__name__, None)
+def can_be_made_again(hook: object) -> bool:
+    """Whether it is one of Chainer's, and has no function of the user's, as for its noise."""
+    is_chainers = type(hook) is getattr(optimizer_hooks, type(hook).__name__, None)
+    return is_chainers and not any(map(callable, _arguments(hook).values()))
+
+
+def _arguments(hook: object) -> dict[str, Any]:
+    """Those that differ from its class's defaults."""
+    parameters = _parameters(type(hook))  # type: ignore[arg-type]
+    given = {name: getattr(hook, name, None) for name in parameters}
+    return {name: x for name, x in given.items() if x is not parameters[name].default}
+
+
+@functools.cache
+def _parameters(cls: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(cls).parameters
 
 
 def recipes(inventory: Inventory) -> dict[str, list[Any]]:
     """For each hook that can be made again: its owner, name, timing, class and arguments."""
     found = {}
     for hook in hooks_of(inventory):
-        if is_chainers(hook.value):
-            parameters = inspect.signature(type(hook.value)).parameters
-            given = {name: getattr(hook.value, name, None) for name in parameters}
-            given = {k: x for k, x in given.items() if x is not parameters[k].default}
-            if not any(map(callable, given.values())):  # Such as a user's noise function.
-                owner = hook.path.removeprefix("hook:").removesuffix(f"/{hook.name}")
-                found[hook.path] = [owner, hook.name, hook.timing, type(hook.value).__name__, given]
+        if can_be_made_again(hook.value):
+            owner = hook.path.removeprefix("hook:").removesuffix(f"/{hook.name}")
+            cls, arguments = type(hook.value).__name__, _arguments(hook.value)
+            found[hook.path] = [owner, hook.name, hook.timing, cls, arguments]
     return found
 
 

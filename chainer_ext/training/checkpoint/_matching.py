@@ -7,11 +7,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+#: Ends the path of an identity that stands for an object's attributes.
+ATTRIBUTES = "/<attributes>"
+
 
 class Identity(NamedTuple):
     """What a checkpoint records of a part, to find it again."""
 
-    #: That of its `Root`, or "declared".
+    #: That of its `Root`, or "declared", "links" or "datasets".
     role: str
     #: The name of the extension that it belongs to, and its path within the object of its role.
     owner: str
@@ -19,11 +22,20 @@ class Identity(NamedTuple):
     kind: str
     subject: str
 
+    @classmethod
+    def declared(cls, name: str) -> Identity:
+        return cls("declared", name, "", "state", name)
+
+    @property
+    def of_attributes(self) -> Identity:
+        return self._replace(path=self.path + ATTRIBUTES, kind=f"the attributes of {self.kind}")
+
     @property
     def key(self) -> str:
         """Where we save what Chainer's snapshot lacks."""
         role = "" if self.role == "declared" else self.role
-        return "/".join(filter(None, ["chainer_ext", role, self.owner])) + self.path
+        start = "/".join(filter(None, ["chainer_ext", role, self.owner]))
+        return start + self.path.removesuffix(ATTRIBUTES)
 
     @property
     def own_key(self) -> str:
@@ -49,7 +61,10 @@ def match(saved: Sequence[Identity], current: Sequence[Identity]) -> dict[Identi
     matches: dict[Identity, Identity] = {}
 
     def pair(key: Callable[[Identity, str | None], object]) -> None:
-        """Pairs, in order, those that are left and have equal keys. None matches nothing."""
+        """Pairs the unmatched parts of one class and subject whose keys are equal and true.
+
+        `key` gets a part, and the name that its extension had in the saved run.
+        """
         owners = {new.owner: old.owner for new, old in matches.items() if new.is_extension}
         taken = set(matches.values())
         waiting: defaultdict[object, deque[Identity]] = defaultdict(deque)
@@ -64,17 +79,28 @@ def match(saved: Sequence[Identity], current: Sequence[Identity]) -> dict[Identi
     names = {x.owner for x in [*saved, *current] if x.is_extension}
 
     def given_name(name: str) -> str:
-        """Chainer numbers a name that is taken, so the number says only where it stands."""
+        """The name without the "_1" that ``Trainer.extend`` appends to one that is taken.
+
+        That number changes if the script registers its extensions in another order.
+        """
         stem = re.sub(r"_\d+$", "", name)
         return stem if stem in names else name
 
-    # From the surest match to the loosest: extensions by name and then by order, and what they
-    # hold by its place, by its owner, and at last by its subject alone.
-    pair(lambda x, _: x.is_extension and given_name(x.owner))
-    pair(lambda x, _: x.is_extension)
-    pair(lambda x, owner: not x.is_extension and (x.role, owner, x.path))
-    pair(lambda x, owner: not x.is_extension and (x.role, owner))
-    # A stop trigger is saved at another moment, and the state of `best` goes with a file.
-    apart = ("stop_trigger", "best")
-    pair(lambda x, _: not x.is_extension and x.subject and (x.role if x.role in apart else "any"))
+    def role_to_keep(part: Identity, _: str | None) -> str | None:
+        """A trigger may move to another role, such as from a snapshot to an evaluator.
+
+        Not so a stop trigger, which is saved at another moment, nor `best`, whose record is of
+        no use without its file.
+        """
+        if part.is_extension or not part.subject:
+            return None
+        return part.role if part.role in ("stop_trigger", "best") else "any"
+
+    # From the surest match to the loosest. Extensions: by name, and then by their order.
+    pair(lambda part, _: part.is_extension and given_name(part.owner))
+    pair(lambda part, _: part.is_extension)
+    # What they hold: by its path within the same extension, anywhere in it, and anywhere at all.
+    pair(lambda part, owner: not part.is_extension and (part.role, owner, part.path))
+    pair(lambda part, owner: not part.is_extension and (part.role, owner))
+    pair(role_to_keep)
     return matches

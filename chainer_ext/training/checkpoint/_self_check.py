@@ -80,6 +80,8 @@ class SelfCheck:
             self._hooked.append(name)
 
     def _take_note(self, name: str, optimizer: Any) -> None:
+        if name in self._note.gradients:  # An iteration may have several updates. The first counts.
+            return
         gradients = {**self._note.gradients, name: _numbers(optimizer.target)}
         self._note = _Note(gradients, hyperparameters(self._inventory))
         if self.on_noted and self._due <= set(gradients):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import copy
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import chainer
@@ -21,6 +21,7 @@ from chainer_ext.iterators.ordering import comparable, setting_names
 from chainer_ext.training.checkpoint import _hooks
 from chainer_ext.training.checkpoint._format import CheckpointData
 from chainer_ext.training.checkpoint._inventory import Inventory
+from chainer_ext.training.checkpoint._known_types import known
 
 #: The name of a NumPy dtype, which decides promotion, or None; and a value as JSON holds it.
 Value = list[Any]
@@ -30,7 +31,17 @@ Value = list[Any]
 PRESENT = ".<present>"
 _LOSS_SCALING = ("_loss_scale", "_loss_scale_max", "_loss_scaling_isnan_ever")
 #: Arguments of a user's class that say which job this is, and not what it trains.
-_NO_SETTING = re.compile(r"seed|rank|world|replica|worker|process|thread|device|gpu|verbose|start")
+_NO_SETTING = re.compile(
+    r"(\w+_)?seed|((local|global)_)?rank|world_size|verbose|start"
+    r"|((n|num)_)?(replica|worker|process|thread|device|gpu)(e?s|_id)?"
+)
+
+
+def is_rate(key: str, keys: Container[str]) -> bool:
+    """Whether this is a learning rate. Adam calls it alpha, but RMSprop has both names."""
+    path, _, name = key.rpartition(".")
+    is_named_so = name == "lr" or (name == "alpha" and f"{path}.lr" not in keys)
+    return is_named_so and key.startswith("hyperparameters:")
 
 
 def _public(owner: object) -> list[str]:
@@ -41,7 +52,7 @@ def _arguments(owner: object) -> list[str]:
     """Its attributes that are named like its constructor's arguments, and so are no counters."""
     constructor = type(owner).__init__
     names = inspect.signature(constructor).parameters if inspect.isfunction(constructor) else ()
-    return [name for name in _public(owner) if name in names and not _NO_SETTING.search(name)]
+    return [name for name in _public(owner) if name in names and not _NO_SETTING.fullmatch(name)]
 
 
 def _owners(inventory: Inventory) -> Iterator[tuple[str, Any, Iterable[str]]]:
@@ -155,6 +166,18 @@ class Settings:
         if any(key.endswith(PRESENT) for key in edits):
             self._scripts_hooks = []
 
+    def prefer_edits(self, inventory: Inventory, header: dict[str, Any]) -> None:
+        """For a branch: drops the run's value of each hyperparameter that the script has edited.
+
+        One of Chainer's schedules computes its rates from the script's, so those are scaled.
+        """
+        shifts = [root.value for root in inventory.roots if known(root.value).is_schedule]
+        scheduled = tuple(f".{shift._attr}" for shift in shifts)
+        for key, old in header.get("script", {}).items():
+            is_edited = key.startswith("hyperparameters:") and old != self._script.get(key)
+            if is_edited and not (is_rate(key, self._script) and key.endswith(scheduled)):
+                header["settings"].pop(key, None)
+
     def note_arrays(self, inventory: Inventory) -> None:
         """Called before an iterator's snapshot is loaded, which may hold the sampler's arrays."""
         if self._at_end is None:
@@ -191,6 +214,8 @@ class Settings:
             for key, value in header.get("first_settings", {}).items()
             if now.get(key) == script.get(key) == was_script.get(key)
         }
+        if self._at_end is None:  # The header keeps them, since a loop may load it a second time.
+            changed.update(dict(_scaled_rates(changed, was_script, script, now)))
         values = {**first, **changed}
         for path, recipe in header.get("hooks", {}).items():
             is_missing = now.get(path + PRESENT) != [None, True]
@@ -232,6 +257,20 @@ class Settings:
             "script": script,
             "hooks": {path: recipes[path] for path in recipes if path + PRESENT in script},
         }
+
+
+def _scaled_rates(
+    changed: dict[str, Value],
+    was: dict[str, Value],
+    script: dict[str, Value],
+    now: dict[str, Value],
+) -> Iterator[tuple[str, Value]]:
+    """The rates that a schedule has changed and that the script has edited, by new over old."""
+    for key, (dtype, value) in changed.items():
+        old, new = was.get(key), script.get(key)
+        # An initializer that sets the rate by itself has no use for the script's.
+        if is_rate(key, script) and old and new and old[1] and old != new and now.get(key) == new:
+            yield key, [dtype, value * new[1] / old[1]]
 
 
 def _restore(inventory: Inventory, values: dict[str, Value]) -> set[str]:
