@@ -22,3 +22,6 @@ change that cannot be saved starts afresh as a whole, as under Chainer's snapsho
 a swap, as of a function or a dataset, a flag in any other holder may say that it has been made.
 Then `_run` saves no holder but those in ``extra``, so that the resumed run makes the swap again.
 """
+
+from chainer_ext.training.checkpoint.attributes._holder import Declared, Holder, Watch, declare
+from chainer_ext.training.checkpoint.attributes._older_formats import restore_older
