@@ -25,3 +25,4 @@ Then `_run` saves no holder but those in ``extra``, so that the resumed run make
 
 from chainer_ext.training.checkpoint.attributes._holder import Declared, Holder, Watch, declare
 from chainer_ext.training.checkpoint.attributes._older_formats import restore_older
+from chainer_ext.training.checkpoint.attributes._run import RunAttributes
