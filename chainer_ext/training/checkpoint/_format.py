@@ -5,10 +5,13 @@ from __future__ import annotations
 import io
 import json
 import re
+import shutil
+import weakref
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import chainer
 import numpy
@@ -90,3 +93,78 @@ def is_checkpoint(path: Path) -> bool:
     with suppress(Exception), zipfile.ZipFile(path) as file:
         return f"{_HEADER}.npy" in file.namelist()
     return False
+
+
+class FileEntries(Mapping[str, Array]):
+    """The arrays of an npz file, each read when it is asked for.
+
+    A resume thus never holds the whole checkpoint in memory beside the model.
+    """
+
+    def __init__(self, source: Path | IO[bytes]) -> None:
+        stream = source.open("rb") if isinstance(source, Path) else source
+        self.close = weakref.finalize(self, stream.close)
+        self._file = numpy.load(stream, allow_pickle=False)
+        self._keys = dict.fromkeys(self._file.files)
+        #: The keys whose value is None. Chainer pickles that, so we never read them.
+        self.nones: set[str] = set()
+
+    def is_damaged(self) -> bool:
+        return self._file.zip.testzip() is not None
+
+    def find_nones(self) -> None:
+        """For a file of Chainer's own, which has no list of them."""
+        for key in self._keys:
+            with self._file.zip.open(f"{key}.npy") as entry:
+                numpy.lib.format.read_magic(entry)
+                if numpy.lib.format.read_array_header_1_0(entry)[2].hasobject:
+                    self.nones.add(key)
+
+    def take_header(self) -> dict[str, Any]:
+        header: dict[str, Any] = json.loads(self[_HEADER].tobytes())
+        del self._keys[_HEADER]
+        return header
+
+    def __getitem__(self, key: str) -> Array:
+        return numpy.asarray(None) if key in self.nones else self._file[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._keys
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+def name_of(file_name: str) -> CheckpointName | None:
+    found = _NAME.fullmatch(file_name)
+    return CheckpointName(int(found[1]), int(found[2] or 0), int(found[3] or 1)) if found else None
+
+
+def copy_as_final(source: Path, path: Path) -> None:
+    """Copies a checkpoint byte for byte, but for its header, which then calls it a run's end."""
+    header = {**read_header(source), "final": True}
+    with path.open("wb") as file:
+        with zipfile.ZipFile(source) as old, zipfile.ZipFile(file, "w") as new:
+            for name in old.namelist():
+                with new.open(name, "w", force_zip64=True) as target, old.open(name) as entry:
+                    if name == f"{_HEADER}.npy":
+                        numpy.lib.format.write_array(target, _encoded(header))
+                    else:
+                        shutil.copyfileobj(entry, target)
+        file.flush()
+        system.flush_file(file.fileno())
+
+
+def _encoded(header: dict[str, Any]) -> Array:
+    text = json.dumps(header, default=lambda array: array.tolist())
+    return numpy.frombuffer(text.encode(), "u1")
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Empty if the file is no checkpoint. The arrays are not checked."""
+    with suppress(Exception), closing(FileEntries(path)) as entries:  # As in `read_checkpoint`.
+        return entries.take_header()
+    return {}
