@@ -8,7 +8,7 @@ from chainer_ext.compat import _hook
 
 _hook.install()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AnyTrigger",
@@ -34,6 +34,7 @@ __all__ = [
     "ToggleableShufflingMultithreadIterator",
     "ToggleableShufflingSerialIterator",
     "WeightedOrderSampler",
+    "checkpoints",
     "concat_examples",
     "current_rng",
     "describe",
@@ -48,7 +49,7 @@ __all__ = [
 _NAMES = {
     "data.batches": "concat_examples unwrap_batch",
     "data.bootstrap": "BootstrapDataset",
-    "training.checkpoint": "Checkpoint LoopCheckpoint load_weights",
+    "training.checkpoint": "Checkpoint LoopCheckpoint checkpoints load_weights",
     "data.epochs": "BatchedDataset EpochDataset",
     "iterators": """MultiprocessIterator MultithreadIterator SerialIterator make_iterators
         ToggleableShufflingMultiprocessIterator
@@ -97,7 +98,12 @@ if TYPE_CHECKING:
         LoaderReport,
         ShufflingEnabler,
     )
-    from chainer_ext.training.checkpoint import Checkpoint, LoopCheckpoint, load_weights
+    from chainer_ext.training.checkpoint import (
+        Checkpoint,
+        LoopCheckpoint,
+        checkpoints,
+        load_weights,
+    )
     from chainer_ext.user_code.calling import current_rng
 else:
 

@@ -4,11 +4,7 @@
 consists of, as an `Inventory`, and drives a `Keeper`.
 """
 
-from chainer_ext.training.checkpoint._declared import as_serializable
 from chainer_ext.training.checkpoint._extension import Checkpoint
-from chainer_ext.training.checkpoint._inventory import Inventory, Root
-from chainer_ext.training.checkpoint._keeper import Keeper, Reasons
 from chainer_ext.training.checkpoint._listing import checkpoints
 from chainer_ext.training.checkpoint._loop import LoopCheckpoint
-from chainer_ext.training.checkpoint._refusals import Permissions
 from chainer_ext.training.checkpoint._weights import load_weights

@@ -7,8 +7,8 @@ stands in for the updater's ``update`` too, to check a resumed run.
 
 from __future__ import annotations
 
-import copy
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -21,10 +21,10 @@ from chainer_ext import checks
 from chainer_ext.protocols import Communicator
 from chainer_ext.systems import system
 from chainer_ext.training import Trainer, timed
-from chainer_ext.training.checkpoint._arguments import Extra, Triggers, When, numbers_of
+from chainer_ext.training.checkpoint._arguments import Extra, Triggers, When, as_reported
 from chainer_ext.training.checkpoint._inventory import Inventory
 from chainer_ext.training.checkpoint._keeper import Keeper, Reasons
-from chainer_ext.training.checkpoint._refusals import Permissions
+from chainer_ext.training.checkpoint._start import Permissions
 from chainer_ext.training.checkpoint._trainers_inventory import inventory_of
 
 
@@ -37,16 +37,17 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
 
     Args:
         trigger: When to save. It also saves when the stop trigger ends the run.
-        keep: How many checkpoints to keep, beside the best and the milestones.
+        keep: How many checkpoints to keep, beside the best and the milestones. None keeps all.
         signals: On one of these it saves at the end of the iteration, and then lets the signal act.
             By default SIGTERM, and on Windows also SIGBREAK.
         communicator: ChainerMN's. All ranks then save, stop and resume at the same iteration.
-        extra: More state to save, by name: dicts and lists of numbers, strings and arrays; arrays;
-            random generators; and objects with ``serialize``. Each is loaded in place.
+        extra: More state to save, by name: plain data, such as a dict, a deque, an array or an
+            object of your own, and objects with ``serialize``. Each is loaded in place.
         best: A trigger, such as ``MinValueTrigger("validation/main/loss")``. It saves, and its last
-            save is never deleted.
+            save is never deleted. A key that only some iterations report is judged in those.
         milestones: A trigger. It saves, and none of its saves is ever deleted.
-        resume: If false, it starts afresh. The old run's checkpoints go at the first save.
+        resume: If false, it starts afresh, and moves the old run's checkpoints to ``replaced-N``.
+            Given the path of another run's checkpoint, it branches from there, with edits allowed.
         allow_edits: Goes on, with a warning, although the settings or the training data differ.
         skip_finished: Loads a finished run and stops at once, in place of refusing it.
     """
@@ -58,21 +59,20 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         self,
         trigger: When = (1, "epoch"),
         *,
-        keep: int = 3,
+        keep: int | None = 3,
         signals: Iterable[int] = system.ENDING_SIGNALS,
         communicator: Communicator | None = None,
         extra: Mapping[str, object] | None = None,
         best: When | None = None,
         milestones: When | None = None,
-        resume: bool = True,
+        resume: bool | str | os.PathLike[str] = True,
         allow_edits: bool = False,
         skip_finished: bool = False,
     ) -> None:
         self._triggers = Triggers.of(trigger, best, milestones)
         self.trigger = self._triggers.periodic
         self._extra = Extra(extra)
-        permissions = Permissions(resume, allow_edits, skip_finished)
-        keep = checks.whole("keep", keep)
+        permissions = Permissions.of(resume, allow_edits, skip_finished)
         self._keeper = Keeper(self._inventory, keep, signals, communicator, permissions)
         self._trainer: Any = None
         self._has_begun = False
@@ -163,11 +163,14 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         """Runs once all extensions are initialized. Returns whether to stop at once."""
         keeper, updater = self._keeper, trainer.updater
         self._has_begun = True
-        self._step_aside(staying=1)  # `run` has taken hold of the last two, and goes on with them.
+        # `Trainer.run` has copied our stop trigger and `update` into local variables, and goes on
+        # with those. So the trainer and the updater can have their own back, for others to see.
+        self._step_aside(staying=1)
         keeper.begin()
+        self._triggers.judge.begin(keeper.header, keeper.rank)
         if keeper.header:
             saved = keeper.header["observation"].items()
-            trainer.observation = {key: tuple(x) if len(x) > 1 else x[0] for key, x in saved}
+            trainer.observation = {key: as_reported(x) for key, x in saved}
         keeper.stop_state.take()
         stops = bool(self._stop_trigger(trainer))
         progress = updater.iteration, getattr(updater, "epoch_detail", 0)
@@ -182,25 +185,24 @@ class Checkpoint(chainer.training.Extension):  # type: ignore[misc]
         return reasons.is_final
 
     def _act(self, trainer: Trainer, reasons: Reasons) -> None:
-        keeper, saved = self._keeper, None
+        keeper, has_saved = self._keeper, False
         if keeper.has_news(trainer.updater.iteration):
             with timed(trainer, "saves"):
-                saved = keeper.save(reasons, numbers_of(trainer.observation))
+                has_saved = keeper.save(reasons, self._triggers.header_entries(trainer.observation))
         if reasons.signal:
-            if not keeper.ends_all_ranks(reasons.signal) or reasons.is_final:
-                saved = None
-            keeper.catcher.deliver(reasons.signal, lambda: self._wind_up(trainer, saved))
+            leaves_note = keeper.ends_all_ranks(reasons.signal) and has_saved
+            leaves_note &= not reasons.is_final
+            keeper.catcher.deliver(reasons.signal, lambda: self._wind_up(trainer, leaves_note))
 
-    def _wind_up(self, trainer: Trainer, saved: Any) -> None:
+    def _wind_up(self, trainer: Trainer, leaves_note: bool) -> None:
         """Ends the run before a signal ends the process."""
-        saved = copy.deepcopy(saved)  # Its arrays are the run's own, which a finalizer may change.
         for entry in trainer._extensions.values():
             if entry.extension is not self and getattr(entry.extension, "finalize", None):
                 entry.extension.finalize()
-        if saved:  # Without one more update, the resumed run would have nothing to compare.
+        if leaves_note:  # Without one more update, the resumed run would have nothing to compare.
             with warnings.catch_warnings(), suppress(Exception), trainer.reporter.scope({}):
                 warnings.simplefilter("ignore")
-                self._keeper.go_back_to(saved)  # A finalizer may have put the best weights back.
+                self._keeper.load_last_save()  # A finalizer may have put the best weights back.
                 self._update()
                 self._keeper.wait_for_all_ranks()
         trainer.updater.finalize()

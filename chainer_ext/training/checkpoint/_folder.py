@@ -7,12 +7,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from chainer_ext import messages
-from chainer_ext.protocols import Communicator, from_all_ranks
+from chainer_ext.protocols import Communicator, T, from_all_ranks
 from chainer_ext.systems import locked, replace, system
-from chainer_ext.training.checkpoint import _format
+from chainer_ext.training.checkpoint import _format, _ranks
 from chainer_ext.training.checkpoint._format import CheckpointData, CheckpointName
+from chainer_ext.training.checkpoint._newest import Search
 from chainer_ext.training.checkpoint._retention import Marks
-from chainer_ext.user_code import randomness
 
 
 class CheckpointFolder:
@@ -22,12 +22,12 @@ class CheckpointFolder:
         self.path = path
         self.rank, self.n_ranks = rank, n_ranks
         self._communicator = communicator
-        self._written: set[CheckpointName] = set()
-        #: The files of a replaced run that could not be deleted yet.
-        self._left_over: set[CheckpointName] = set()
+        #: This rank's files that may be deleted in time, oldest first. None until it first prunes.
+        self._prunable: list[CheckpointName] | None = None
         self._lock = ExitStack()
-        self._process_rank = rank if n_ranks > 1 else randomness.process_rank()
-        self._draft = path / f".checkpoint-rank{self._process_rank}.tmp"
+        #: Whether the ranks have private disks, which may hold the files of other ranks.
+        self._has_moved = False
+        self._draft = path / f".checkpoint-rank{rank}.tmp"
 
     def name(self, iteration: int) -> CheckpointName:
         return CheckpointName(iteration, self.rank, self.n_ranks)
@@ -37,13 +37,15 @@ class CheckpointFolder:
 
         def take() -> None:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = self.path / f".lock-rank{self._process_rank}"
+            lock = self.path / f".lock-rank{self.rank}"
             try:
                 self._lock.enter_context(locked(lock, waits=False))
             except BlockingIOError:
-                raise RuntimeError(
-                    f"another run is using {self.path}: give this run another `out`"
-                ) from None
+                advice = "give this run another `out`"
+                if self._communicator is None and _ranks.is_one_of_several():
+                    _ranks.end_job_on_error()
+                    advice = "give each rank another `out`, or pass communicator= on every rank"
+                raise RuntimeError(f"another run is using {self.path}: {advice}") from None
             self._draft.write_bytes(b"\0")
             self._draft.unlink()
 
@@ -52,6 +54,9 @@ class CheckpointFolder:
     def unlock(self) -> None:
         self._lock.close()
 
+    def of_all_ranks(self, value: T) -> list[T]:
+        return from_all_ranks(self._communicator, value)
+
     def _on_all_ranks(self, action: Callable[[], None]) -> None:
         """If it fails on one rank, it raises on all, so that none is left waiting."""
         failure = None
@@ -59,51 +64,77 @@ class CheckpointFolder:
             action()
         except (OSError, RuntimeError) as error:
             failure = error
-        for each in filter(None, [failure, *from_all_ranks(self._communicator, failure)]):
+        for each in filter(None, [failure, *self.of_all_ranks(failure)]):
             raise each
 
-    def newest(self) -> tuple[CheckpointName, CheckpointData] | None:
-        """The newest that is whole on every rank. Of another number of ranks, rank 0's file."""
-        listings = from_all_ranks(self._communicator, _format.list_checkpoints(self.path))
-        names = {name for listing in listings for name in listing}
-        moments = sorted({(name.iteration, name.n_ranks) for name in names}, reverse=True)
-        for iteration, n_ranks in moments:
-            name = CheckpointName(iteration, self.rank if n_ranks == self.n_ranks else 0, n_ranks)
-            content = b""
-            with suppress(FileNotFoundError):
-                content = (self.path / str(name)).read_bytes()
-            if n_ranks != self.n_ranks and self._communicator is not None:
-                content = from_all_ranks(self._communicator, b"" if self.rank else content)[0]
-            data = _format.read_checkpoint(content)
-            if all(from_all_ranks(self._communicator, data is not None)) and data is not None:
-                return name, data
-            problem = "is damaged or missing" if data is None else "lacks the file of another rank"
-            message = f"the checkpoint {self.path / str(name)} {problem}, and is passed over"
-            messages.warn(message)
-        # A run that was killed while its ranks wrote their first checkpoint has nothing to lose.
-        if len(moments) > 1 or (moments and len(names) >= moments[0][1]):
+    def newest(self, is_sharded: bool) -> tuple[CheckpointName, CheckpointData] | None:
+        search = Search(self.path, self.rank, self.n_ranks, self._communicator)
+        found = search.newest(is_sharded)
+        self._has_moved = search.has_sent_files
+        return found
+
+    def origin(self, path: Path) -> tuple[CheckpointName, CheckpointData]:
+        """The checkpoint to branch from. `path` may name the file of any rank."""
+        name = _format.name_of(path.name)
+        if name and name.n_ranks == self.n_ranks:
+            name = self.name(name.iteration)
+            path = path.with_name(str(name))
+        data = None if path.is_dir() else _format.read_checkpoint(path)
+        if not all(self.of_all_ranks(data is not None)) or data is None:
             raise ValueError(
-                f"every checkpoint in {self.path} is damaged: pass resume=False to start afresh"
+                f"resume names {path}, which is missing, damaged or no checkpoint. "
+                "chainer_ext.checkpoints(folder) lists the files of a run"
             )
-        return None
+        return name or CheckpointName(int(data.arrays["updater/iteration"]), 0, 1), data
 
-    def save(self, iteration: int, data: CheckpointData, replaces_run: bool) -> bool:
-        """The file appears whole or not at all. Returns whether it has, on every rank.
+    def set_aside(self) -> Path | None:
+        """Moves the checkpoints, if there are any, into a subfolder, which it returns."""
+        number = 1
+        while self._own(_format.list_checkpoints(self.path / f"replaced-{number}")):
+            number += 1
+        target = self.path / f"replaced-{max(self.of_all_ranks(number))}"
+        moved = []
 
-        With `replaces_run`, the folder's other checkpoints go once the new one is safely written.
-        """
-        name = self.name(iteration)
-        path = self.path / str(name)
+        def move(names: list[CheckpointName]) -> None:
+            for name in names:  # The newest goes last, so what a kill leaves can be resumed.
+                if _format.is_checkpoint(self.path / str(name)):
+                    target.mkdir(exist_ok=True)
+                    moved.append(name)
+                    for file in str(name), name.notes:
+                        with suppress(FileNotFoundError):
+                            replace(self.path / file, target / file)
+
+        self._on_all_ranks(lambda: move(self._own(_format.list_checkpoints(self.path))))
+        if self._communicator is not None:  # A private disk may have files of other ranks.
+            self._on_all_ranks(lambda: move(_format.list_checkpoints(self.path)))
+        return target if any(self.of_all_ranks(bool(moved))) else None
+
+    def save(self, iteration: int, data: CheckpointData) -> bool:
+        """The file appears whole or not at all. Returns whether it has, on every rank."""
+        self._delete_file(self.name(iteration).notes)  # They are of an earlier file of this name.
+        return self._put(iteration, lambda draft: _format.write_checkpoint(draft, data))
+
+    def mark_as_final(self, iteration: int) -> bool:
+        """Makes a saved checkpoint the run's end. Returns False if a rank lacks its file."""
+        path = self.path / str(self.name(iteration))
+        if not all(self.of_all_ranks(_format.is_checkpoint(path))):
+            return False
+        self._put(iteration, lambda draft: _format.copy_as_final(path, draft))
+        return True
+
+    def _put(self, iteration: int, write_to: Callable[[Path], None]) -> bool:
+        path = self.path / str(self.name(iteration))
+        is_in_place = False
 
         def write() -> None:
             try:
-                _format.write_checkpoint(self._draft, data)
+                write_to(self._draft)
             except OSError as error:
                 message = f"cannot write a checkpoint: {error.strerror}"
                 raise OSError(error.errno, message, str(path)) from error
 
         def put_in_place() -> None:
-            self._delete_file(name.notes)  # They would be those of an earlier file of this name.
+            nonlocal is_in_place
             try:
                 replace(self._draft, path)
             except PermissionError:
@@ -112,42 +143,43 @@ class CheckpointFolder:
                 messages.warn(f"{path} is open in another program, so this save is left out")
                 return
             system.flush_folder(self.path)
-            self._written.add(name)
+            is_in_place = True
 
         # Nothing is deleted, and no rank exits, until all have written.
-        self._written.discard(name)
         try:
             self._on_all_ranks(write)
-            if replaces_run:
-                self._on_all_ranks(self._delete_old_run)
             self._on_all_ranks(put_in_place)
         finally:
             with suppress(OSError):
                 self._draft.unlink()
-        return all(from_all_ranks(self._communicator, name in self._written))
-
-    def _delete_old_run(self) -> None:
-        """Before the new file has its name, or a kill could leave a folder of two runs."""
-        self._left_over = {name for name in self._own_checkpoints() if not self._delete(name)}
+        return all(self.of_all_ranks(is_in_place))
 
     def prune(self, iteration: int, marks: Marks, keep: int) -> None:
-        """A file that cannot be deleted now, as on Windows while it is open, goes later."""
-        left_over = self._left_over - self._written
-        self._left_over = {name for name in left_over if not self._delete(name)}
-        names = [name for name in self._own_checkpoints() if name.iteration <= iteration]
-        kept = marks.to_keep((name.iteration for name in names), keep)
-        for name in names:
-            if name.iteration not in kept:
-                self._delete(name)
+        """Called after each save. Only the first call lists the folder, which may be large.
 
-    def _own_checkpoints(self) -> list[CheckpointName]:
-        """Those that this rank is to delete in time, oldest first. A user's file is none."""
-        return [
-            name
-            for name in _format.list_checkpoints(self.path)
-            if name.rank % self.n_ranks == self.rank
-            and (name in self._written or _format.is_checkpoint(self.path / str(name)))
+        A file that cannot be deleted now, as on Windows while it is open, goes later.
+        """
+        if self._prunable is None:
+            names, milestones = _format.list_checkpoints(self.path), set(marks.milestones)
+            self._prunable = [
+                name
+                for name in (names if self._has_moved else self._own(names))
+                if name.iteration not in milestones and _format.is_checkpoint(self.path / str(name))
+            ]
+        elif marks.milestones[-1:] == (iteration,):
+            self._prunable = [name for name in self._prunable if name.iteration != iteration]
+        elif self.name(iteration) not in self._prunable:
+            self._prunable.append(self.name(iteration))
+        # The best does not count towards `keep`, nor does a later file, which must be damaged.
+        earlier = {name.iteration for name in self._prunable if name.iteration <= iteration}
+        doomed = set(sorted(earlier - {marks.best})[:-keep]) - {marks.last_finite}
+        self._prunable = [
+            name for name in self._prunable if not (name.iteration in doomed and self._delete(name))
         ]
+
+    def _own(self, names: list[CheckpointName]) -> list[CheckpointName]:
+        """Those that this rank looks after. They may be of a run on more ranks."""
+        return [name for name in names if name.rank % self.n_ranks == self.rank]
 
     def _delete(self, name: CheckpointName) -> bool:
         self._delete_file(name.notes)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import json
+import os
 import re
 import shutil
 import weakref
@@ -19,7 +19,7 @@ import numpy
 from chainer_ext.protocols import Array
 from chainer_ext.systems import system
 
-FORMAT = 3
+FORMAT = 4
 _HEADER = "chainer_ext_checkpoint"
 _NAME = re.compile(r"checkpoint-iter(\d+)(?:-rank(\d+)of(\d+))?\.npz")
 
@@ -40,59 +40,14 @@ class CheckpointName(NamedTuple):
 
 
 class CheckpointData(NamedTuple):
-    arrays: dict[str, Array]
+    arrays: Mapping[str, Array]
     #: What is no array, as JSON.
     header: dict[str, Any]
 
-
-def list_checkpoints(folder: Path) -> list[CheckpointName]:
-    matches = (_NAME.fullmatch(path.name) for path in folder.glob("checkpoint-*"))
-    names = [CheckpointName(int(m[1]), int(m[2] or 0), int(m[3] or 1)) for m in matches if m]
-    return sorted(name for name in names if (folder / str(name)).exists())
-
-
-def write_checkpoint(path: Path, data: CheckpointData) -> None:
-    """The file is on the disk when this returns."""
-    # Chainer pickles None. It stays so for `load_npz`, and is listed so that we need not read it.
-    nones = [key for key, array in data.arrays.items() if array.dtype.hasobject]
-    for key in nones:
-        if data.arrays[key].shape or data.arrays[key][()] is not None:
-            raise TypeError(f"a checkpoint holds numbers, text and arrays of them, but not {key}")
-    header = {**data.header, "format": FORMAT, "nones": nones, "entries": len(data.arrays)}
-    text = json.dumps(header, default=lambda array: array.tolist()).encode()
-    arrays = {**data.arrays, _HEADER: numpy.frombuffer(text, "u1")}
-    with path.open("wb") as file:
-        chainer.serializers.save_npz(file, arrays, compression=False)
-        file.flush()
-        system.flush_file(file.fileno())
-
-
-def read_checkpoint(content: bytes) -> CheckpointData | None:
-    """None if the file is damaged."""
-    try:
-        with numpy.load(io.BytesIO(content), allow_pickle=False) as file:
-            if file.zip.testzip() is not None:
-                return None
-            header = json.loads(file[_HEADER].tobytes())
-            if header["format"] in (1, 2, FORMAT):
-                keys = set(file.files) - {_HEADER, *header["nones"]}
-                arrays = {key: file[key] for key in keys}
-                arrays.update(dict.fromkeys(header["nones"], numpy.asarray(None)))
-                return CheckpointData(arrays, header) if len(arrays) == header["entries"] else None
-    except MemoryError:
-        raise
-    except Exception:  # Damage shows as any of a dozen errors of zipfile, NumPy and json.
-        return None
-    raise ValueError(
-        f"the checkpoint has format {header['format']}, but this chainer_ext reads formats up to "
-        f"{FORMAT}: upgrade chainer_ext"
-    )
-
-
-def is_checkpoint(path: Path) -> bool:
-    with suppress(Exception), zipfile.ZipFile(path) as file:
-        return f"{_HEADER}.npy" in file.namelist()
-    return False
+    def close(self) -> None:
+        """Lets go of the file that it was read from. Windows cannot delete one that is open."""
+        if isinstance(self.arrays, FileEntries):
+            self.arrays.close()
 
 
 class FileEntries(Mapping[str, Array]):
@@ -143,6 +98,28 @@ def name_of(file_name: str) -> CheckpointName | None:
     return CheckpointName(int(found[1]), int(found[2] or 0), int(found[3] or 1)) if found else None
 
 
+def list_checkpoints(folder: Path) -> list[CheckpointName]:
+    """Oldest first. It goes by the names alone, so a user's file may be among them."""
+    with suppress(FileNotFoundError):
+        return sorted(filter(None, map(name_of, os.listdir(folder))))
+    return []
+
+
+def write_checkpoint(path: Path, data: CheckpointData) -> None:
+    """The file is on the disk when this returns."""
+    # Chainer pickles None. It stays so for `load_npz`, and is listed so that we need not read it.
+    nones = [key for key, array in data.arrays.items() if array.dtype.hasobject]
+    for key in nones:
+        if data.arrays[key].shape or data.arrays[key][()] is not None:
+            raise TypeError(f"a checkpoint holds numbers, text and arrays of them, but not {key}")
+    header = {**data.header, "format": FORMAT, "nones": nones, "entries": len(data.arrays)}
+    arrays = {**data.arrays, _HEADER: _encoded(header)}
+    with path.open("wb") as file:
+        chainer.serializers.save_npz(file, arrays, compression=False)
+        file.flush()
+        system.flush_file(file.fileno())
+
+
 def copy_as_final(source: Path, path: Path) -> None:
     """Copies a checkpoint byte for byte, but for its header, which then calls it a run's end."""
     header = {**read_header(source), "final": True}
@@ -168,3 +145,29 @@ def read_header(path: Path) -> dict[str, Any]:
     with suppress(Exception), closing(FileEntries(path)) as entries:  # As in `read_checkpoint`.
         return entries.take_header()
     return {}
+
+
+def read_checkpoint(source: Path | IO[bytes]) -> CheckpointData | None:
+    """None if the file is damaged or missing. Otherwise the caller closes the result."""
+    try:
+        arrays = FileEntries(source)
+        if arrays.is_damaged():
+            return None
+        header = arrays.take_header()
+        if header["format"] in range(1, FORMAT + 1):
+            arrays.nones.update(header["nones"])
+            return CheckpointData(arrays, header) if len(arrays) == header["entries"] else None
+    except (MemoryError, PermissionError):
+        raise
+    except Exception:  # Damage shows as any of a dozen errors of zipfile, NumPy and json.
+        return None
+    raise ValueError(
+        f"the checkpoint has format {header['format']}, but this chainer_ext reads formats up to "
+        f"{FORMAT}: upgrade chainer_ext"
+    )
+
+
+def is_checkpoint(path: Path) -> bool:
+    with suppress(Exception), zipfile.ZipFile(path) as file:
+        return f"{_HEADER}.npy" in file.namelist()
+    return False

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import chainer
@@ -11,12 +10,10 @@ import chainer.link_hooks
 import numpy
 from chainer.serializers import npz
 
-from chainer_ext.data.batches import send
 from chainer_ext.protocols import Serializer
 from chainer_ext.training.checkpoint._format import CheckpointData
 from chainer_ext.training.checkpoint._inventory import Inventory
 from chainer_ext.training.checkpoint._serializers import Entries, Renamed
-from chainer_ext.user_code.inspection import nests
 
 
 def all_links(inventory: Inventory, others: Mapping[str, object]) -> dict[str, Any]:
@@ -70,6 +67,20 @@ def not_finite(inventory: Inventory) -> set[str]:
     return found
 
 
+def has_diverged(data: CheckpointData, may_be_infinite: Container[str] | None) -> bool:
+    """Whether a saved parameter holds a NaN, or an infinity that it may not. None allows any.
+
+    A broken statistic, as of a batch normalization, does not count: training goes on without it.
+    """
+    for key in (f"updater/model:{path}" for path in data.header["model"]):
+        array = data.arrays.get(key)
+        if array is not None and array.dtype.kind == "f":
+            is_allowed = may_be_infinite is None or key in may_be_infinite
+            if numpy.isnan(array).any() if is_allowed else not numpy.isfinite(array).all():
+                return True
+    return False
+
+
 def _waiting_hooks(link: Any) -> list[Any]:
     """Spectral normalization of a link without a size makes its vector at the first batch."""
     kind = chainer.link_hooks.SpectralNormalization
@@ -91,88 +102,6 @@ def move_persistents(links: dict[str, Any]) -> None:
         for name in link._persistent:
             if isinstance(value := vars(link)[name], numpy.ndarray):
                 vars(link)[name] = link.device.send(value)
-
-
-def complete_rule_states(inventory: Inventory, saved: Entries) -> bool:
-    """Gives a state to each rule that could not load its saved one. Returns whether any did."""
-    with_state = {key.rpartition("/")[0] for key in saved if not key.endswith("/t")}
-    lacking = [
-        (parameter, rule)
-        for path, parameter, rule in inventory.rules()
-        if rule.state is None and f"updater/optimizer:{path}" in with_state
-    ]
-    for parameter, rule in lacking:
-        is_wider = rule._use_fp32_update and parameter.dtype == numpy.float16
-        rule._state = {}
-        rule.init_state(chainer.Variable(parameter.array.astype("f")) if is_wider else parameter)
-    return bool(lacking)
-
-
-def _is_state(value: object) -> bool:
-    """Whether it is a Variable that is no Parameter, or a nest of such."""
-    return set(map(type, nests.leaves(value))) == {chainer.Variable}
-
-
-def save(
-    inventory: Inventory, links: dict[str, Any], summing: set[str], serializer: Serializer
-) -> dict[str, object]:
-    """Returns entries for the header. The optimizers in `summing` have gradients under way."""
-    recurrent: dict[str, dict[str, object]] = {}
-    for key, link in links.items():
-        for name, value in vars(link).items() if hasattr(link, "reset_state") else ():
-            if value is None or _is_state(value):
-                saved = None if value is None else _save_state(f"{key}/{name}", value, serializer)
-                recurrent.setdefault(key, {})[name] = saved
-    for path, _, rule in inventory.rules():
-        if (master := getattr(rule, "_fp32_param", None)) is not None:
-            serializer(f"chainer_ext/fp32/{path}", master.array)
-    gradients = []  # The optimizers whose gradients matter: they are saved, or there are none.
-    for name, optimizer in inventory.actual_optimizers.items():
-        parameters = optimizer.target.namedparams(False)
-        held = {path: p.grad for path, p in parameters if p.grad is not None}
-        if name in summing or not held:
-            gradients.append(name)
-            for path, gradient in held.items():
-                serializer(f"chainer_ext/gradients/{name}{path}", gradient)
-    return {"model": signature(inventory), "recurrent": recurrent, "gradients": gradients}
-
-
-def _save_state(key: str, nest: object, serializer: Serializer) -> object:
-    """Returns whether the nest is a tuple, and the nest with keys in place of its Variables."""
-    keys = (f"chainer_ext/recurrent/{key}/{number}" for number in itertools.count())
-
-    def save_array(variable: Any) -> str:
-        name = next(keys)
-        serializer(name, variable.array)
-        return name
-
-    return type(nest) is tuple, nests.map_leaves(save_array, nest)
-
-
-def restore_recurrent(links: dict[str, Any], data: CheckpointData) -> None:
-    for key, states in data.header.get("recurrent", {}).items():
-        for name, state in states.items() if key in links else ():
-            link = links[key]
-            if state is not None:
-                arrays = nests.map_leaves(lambda x: data.arrays[x].copy(), state[1])
-                nest = nests.map_leaves(chainer.Variable, send(arrays, link.device))
-                setattr(link, name, tuple(nest) if state[0] else nest)
-            elif _is_state(getattr(link, name, None)):
-                setattr(link, name, None)
-
-
-def restore_optimizers(inventory: Inventory, data: CheckpointData) -> None:
-    for path, parameter, rule in inventory.rules():
-        if (master := data.arrays.get(f"chainer_ext/fp32/{path}")) is not None:
-            rule._fp32_param = chainer.Variable(parameter.device.send(master.copy()))
-    for name, optimizer in inventory.optimizers.items():
-        if name in data.header.get("gradients", ()):
-            optimizer.target.cleargrads()
-            for path, parameter in optimizer.target.namedparams():
-                if (gradient := data.arrays.get(f"chainer_ext/gradients/{name}{path}")) is not None:
-                    parameter.grad = parameter.device.send(gradient.copy())
-        if hasattr(optimizer, "is_changed"):  # Or ChainerMN spends a batch on copying the weights.
-            optimizer.is_changed(optimizer.target)
 
 
 def misfit(
@@ -205,3 +134,52 @@ def load_link(link: Any, entries: Entries, is_ignored: Callable[[str], bool] | N
     prepare_lazy_links(links, Renamed(entries, {f"/{key}": key for key in entries}))
     link.serialize(npz.NpzDeserializer(entries, ignore_names=is_ignored))
     move_persistents(links)
+
+
+def prepare_rules(inventory: Inventory, saved: Entries) -> None:
+    """Makes the state of each update rule that has a saved one, from the real parameter.
+
+    Chainer's loader would pass a dummy with one axis, and a rule may decide by the shape, as BERT's
+    does to exempt biases from weight decay.
+    """
+    with_state = {key.rpartition("/")[0] for key in saved if not key.endswith("/t")}
+    for path, parameter, rule in inventory.rules():
+        if rule.state is not None or f"updater/optimizer:{path}" not in with_state:
+            continue
+        if parameter.array is None:
+            parameter.initialize(saved[f"updater/model:{path}"].shape)
+        with chainer.using_device(parameter.device):
+            if rule._use_fp32_update and parameter.dtype == numpy.float16:
+                parameter = chainer.Variable(parameter.array.astype("f"))
+            rule._state = {}
+            rule.init_state(parameter)
+
+
+def save(inventory: Inventory, summing: set[str], serializer: Serializer) -> dict[str, object]:
+    """Returns entries for the header. The optimizers in `summing` have gradients under way."""
+    for path, _, rule in inventory.rules():
+        if (master := getattr(rule, "_fp32_param", None)) is not None:
+            serializer(f"chainer_ext/fp32/{path}", master.array)
+    gradients = []  # The optimizers whose gradients matter: they are saved, or there are none.
+    for name, optimizer in inventory.actual_optimizers.items():
+        parameters = optimizer.target.namedparams(False)
+        held = {path: p.grad for path, p in parameters if p.grad is not None}
+        if name in summing or not held:
+            gradients.append(name)
+            for path, gradient in held.items():
+                serializer(f"chainer_ext/gradients/{name}{path}", gradient)
+    return {"model": signature(inventory), "gradients": gradients}
+
+
+def restore_optimizers(inventory: Inventory, data: CheckpointData) -> None:
+    for path, parameter, rule in inventory.rules():
+        if (master := data.arrays.get(f"chainer_ext/fp32/{path}")) is not None:
+            rule._fp32_param = chainer.Variable(parameter.device.send(master))
+    for name, optimizer in inventory.optimizers.items():
+        if name in data.header.get("gradients", ()):
+            optimizer.target.cleargrads()
+            for path, parameter in optimizer.target.namedparams():
+                if (gradient := data.arrays.get(f"chainer_ext/gradients/{name}{path}")) is not None:
+                    parameter.grad = parameter.device.send(gradient)
+        if hasattr(optimizer, "is_changed"):  # Or ChainerMN spends a batch on copying the weights.
+            optimizer.is_changed(optimizer.target)

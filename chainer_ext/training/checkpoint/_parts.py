@@ -11,12 +11,14 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import chainer
+from chainer.serializers import npz
 
 from chainer_ext.protocols import Serializer
-from chainer_ext.training.checkpoint._attributes import Numbers
+from chainer_ext.training.checkpoint import _models
 from chainer_ext.training.checkpoint._known_types import Moment, known, serialize_attributes
 from chainer_ext.training.checkpoint._matching import Identity
-from chainer_ext.training.checkpoint._serializers import Copier, Entries, Restorer, on_host
+from chainer_ext.training.checkpoint._serializers import Copier, Entries, Restorer, below, on_host
+from chainer_ext.training.checkpoint.attributes import Watch
 from chainer_ext.user_code import inspection
 
 
@@ -52,13 +54,11 @@ class StateCopy:
     So all lookups are done beforehand, for the sake of benchmarks/storing.py.
 
     Attributes:
-        values: The state of `parts`. The stop trigger's other parts are saved with the rest.
+        values: The state of `parts`. The `watches` keep that of the trigger's attributes.
     """
 
-    def __init__(self, parts: list[Part]) -> None:
-        self._numbers = [part.value for part in parts if isinstance(part.value, Numbers)]
-        # A link is too large to copy so often.
-        self.parts = [x for x in parts if not isinstance(x.value, (Numbers, chainer.Link))]
+    def __init__(self, parts: list[Part], watches: list[Watch]) -> None:
+        self.parts, self._watches = parts, watches
         self.values: dict[str, object] = {}
         root = Copier(self.values)
         self._serializable = [
@@ -76,15 +76,19 @@ class StateCopy:
             part.value.serialize(copier)
         for part, names, copier in self._attributes:
             serialize_attributes(part.value, names, copier)
-        for numbers in self._numbers:
-            numbers.freeze()
+        for watch in self._watches:
+            watch.freeze()
 
 
 def load(part: Part, identity: Identity, saved: Entries) -> str | None:
     """Loads the state that was saved for `identity`. Returns what starts afresh, if anything."""
-    fresh = part.copy(identity)
-    if isinstance(part.value, Numbers):  # It knows by itself what was not saved.
-        fresh = {}
+    if isinstance(part.value, chainer.Link):  # It is too large to keep a copy for going back.
+        if problem := _models.misfit(part.value, below(saved, identity.own_key)):
+            return f"{part.identity} ({problem})"
+        fresh = on_host(npz.serialize(part.value))
+        fresh = {f"{identity.own_key}/{key}": array for key, array in fresh.items()}
+    else:
+        fresh = dict(part.copy(identity))
     restorer = Restorer(saved, fresh)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Chainer's, of keys that are missing.
@@ -98,10 +102,24 @@ def load(part: Part, identity: Identity, saved: Entries) -> str | None:
     return f"{', '.join(restorer.new_keys[:3])} of {part.identity}" if is_listed else None
 
 
+def set_new_clocks(parts: list[Part], now: Moment) -> None:
+    """Or a trigger that has never been asked would fire for all the time before."""
+    for part in parts:
+        facts, trigger = known(part.value), part.value
+        is_new = facts.is_clock and not getattr(trigger, "_previous_iteration", 0)
+        if is_new and part.identity.role != "stop_trigger":
+            trigger._previous_iteration, trigger._previous_epoch_detail = now[:2]
+            facts.settle(trigger, now)
+
+
 def restore(
-    parts: list[Part], matches: dict[Identity, Identity], saved: Entries, now: dict[str, Moment]
+    parts: list[Part],
+    matches: dict[Identity, Identity],
+    saved: Entries,
+    now: Moment,
+    before_answer: Moment,
 ) -> list[str]:
-    """Returns what starts afresh. `now` has the moment of stop triggers, and under "" the rest."""
+    """Returns what starts afresh. A stop trigger is saved at the moment `before_answer`."""
     # An outer part loads its inner parts by position, so a new inner part may get another's
     # state. Its fresh state is therefore copied first, and put back in its turn.
     fresh = {part.identity: part.copy() for part in parts if part.identity not in matches}
@@ -109,14 +127,15 @@ def restore(
     # The stop trigger comes last, since an extension that holds it has saved its later state.
     for part in sorted(parts, key=lambda part: part.identity.role == "stop_trigger"):
         identity, facts = part.identity, known(part.value)
-        moment = now.get(identity.role, now[""])
+        moment = before_answer if identity.role == "stop_trigger" else now
         if identity in matches:
             afresh.append(load(part, matches[identity], saved))
         elif facts.is_clock:
             part.value._previous_iteration, part.value._previous_epoch_detail = moment[:2]
         elif fresh[identity]:
             load(part, identity, fresh[identity])
-            if not identity.path or identity.owner not in afresh:  # Not each part of a new whole.
+            # A new extension is named once, and not again for each part within it.
+            if not identity.path or identity.owner not in afresh:
                 afresh.append(str(identity))
         facts.settle(part.value, moment)
     return list(filter(None, afresh))

@@ -4,23 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from chainer_ext.iterators import fingerprint_of, ordering_kind, sampler_of
 from chainer_ext.loading.reading import Fingerprint, difference
 from chainer_ext.training.checkpoint._inventory import Inventory
-from chainer_ext.training.checkpoint._settings import PRESENT
+from chainer_ext.training.checkpoint._settings import PRESENT, is_rate
 
 _SHOWN = 12
 _UNSET = "not set"
-
-
-class Permissions(NamedTuple):
-    """What the script has declared."""
-
-    resume: bool
-    allow_edits: bool
-    skip_finished: bool
 
 
 class Definition:
@@ -36,28 +28,24 @@ class Definition:
             for name, iterator in inventory.iterators.items()
             if hasattr(sampler_of(iterator), "serialize")
         )
-        self._to_compare: dict[str, Fingerprint | None] = {}
-        self._to_record: dict[str, Fingerprint | None] = {}
         saved = _fingerprints(header)
-        for name, iterator in inventory.iterators.items():
-            like = saved.get(name)
-            found = self._to_compare[name] = fingerprint_of(iterator, like)
-            if like and "rows" not in like:  # It is of an older kind.
-                found = fingerprint_of(iterator, Fingerprint(seeds=like["seeds"], rows=None))
-            self._to_record[name] = found
+        self._fingerprints = {
+            name: fingerprint_of(iterator, saved.get(name))
+            for name, iterator in inventory.iterators.items()
+        }
 
     def record(self, settings: Mapping[str, object]) -> dict[str, object]:
         """Entries for a checkpoint's header."""
         return {
             "definition": dict(settings),
             "samplers": self._samplers,
-            "fingerprints": self._to_record,
+            "fingerprints": self._fingerprints,
             "began_with_state": self._has_state,
         }
 
     def data_differences(self, header: Mapping[str, Any]) -> Iterator[str]:
         for name, then in _fingerprints(header).items():
-            now = (self._to_compare if then and "rows" not in then else self._to_record).get(name)
+            now = self._fingerprints.get(name)
             if then and now and (found := difference(then, now)):
                 whose = "" if name == "main" else f" of the iterator {name!r}"
                 yield f"the training data{whose} {found}"
@@ -80,7 +68,7 @@ class Definition:
             # A hook or a sampler that has come or gone is named once, and not by each attribute.
             is_detail = _UNSET in (old, new) and not key.startswith("hyper") and PRESENT not in key
             if old != new and repr(old) != repr(new) and not is_state and not is_detail:
-                yield _difference(key, old, new, changed.get(key))
+                yield _difference(key, old, new, changed.get(key), is_rate(key, settings))
 
 
 def _fingerprints(header: Mapping[str, Any]) -> dict[str, Fingerprint | None]:
@@ -103,7 +91,9 @@ def _settings(header: Mapping[str, Any], current: Mapping[str, object]) -> dict[
     return {key: value for key, value in found.items() if key in current}
 
 
-def _difference(key: str, then: object, now: object, runs_value: list[object] | None) -> str:
+def _difference(
+    key: str, then: object, now: object, runs_value: list[object] | None, is_scaled: bool
+) -> str:
     kind, _, rest = key.partition(":")
     path, _, name = rest.rpartition(".")
     if key.endswith(PRESENT):
@@ -115,6 +105,8 @@ def _difference(key: str, then: object, now: object, runs_value: list[object] | 
         text = f"{name.strip('<>')} {whose} had other values"
         return text + (" (those of the run are kept, as it has changed them)" if runs_value else "")
     text = f"{name} {whose} was {then}, and is {now} now"
+    if runs_value and is_scaled:
+        return f"{text} (the run has changed it to {runs_value[1]}, which is scaled alike)"
     return text + (f" (the run has changed it, so {runs_value[1]} is kept)" if runs_value else "")
 
 
@@ -129,7 +121,7 @@ def _ways_out(*ways: str) -> str:
     ways = (
         *ways,
         "to keep that run and begin another, give this one another `out`",
-        "to begin afresh and replace that run, pass resume=False",
+        "to begin afresh and set that run aside, pass resume=False",
     )
     return "\nNothing has been trained or changed. Ways out:" + listed(list(ways))
 
@@ -146,13 +138,31 @@ def other_run(path: Path, differences: list[str]) -> ValueError:
     )
 
 
-def finished_run(path: Path, differences: list[str]) -> ValueError:
+def diverged_run(path: Path, last_finite: Path | None) -> ValueError:
+    ways = []
+    if last_finite is not None:
+        ways.append(
+            "to go back to the last finite checkpoint, give another `out` and pass "
+            f"resume={str(last_finite)!r}"
+        )
+    return ValueError(f"the weights in {path} hold a NaN or an infinity.{_ways_out(*ways)}")
+
+
+def other_origin(origin: Path, out: Path) -> ValueError:
+    return ValueError(
+        f"resume names {origin}, but {out} holds a run that has not branched from there: give "
+        "the branch an `out` of its own, or pass resume=True to go on with that run"
+    )
+
+
+def finished_run(path: Path, differences: list[str], way_on: str) -> ValueError:
+    """`way_on` says how to train it further."""
     text = f"{path} is the end of a finished run, so this script would train nothing"
     if differences:
         longer = "to train on from that run's weights, raise the limit and pass allow_edits=True"
         return ValueError(f"{text}, and it differs:{listed(differences)}{_ways_out(longer)}")
     ways = (
         "if the script is unchanged and you want that run's result, pass skip_finished=True",
-        "to train it further, raise the limit",
+        f"to train it further, {way_on}",
     )
     return ValueError(f"{text}. If you have edited it, the edit would not count.{_ways_out(*ways)}")

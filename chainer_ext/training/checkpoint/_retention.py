@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -27,9 +27,3 @@ class Marks(NamedTuple):
             iteration if is_best else self.best,
             (*self.milestones, iteration) if is_milestone else self.milestones,
         )
-
-    def to_keep(self, iterations: Iterable[int], keep: int) -> set[int | None]:
-        """The best and the milestones do not count towards `keep`."""
-        chosen = {self.best, *self.milestones}
-        others = sorted(set(iterations) - chosen)
-        return {*chosen, self.last_finite, *others[-keep:]}

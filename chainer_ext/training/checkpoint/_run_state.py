@@ -1,12 +1,15 @@
 """All that decides how a run goes on: Chainer's snapshot, and what that leaves out.
 
-A checkpoint has four kinds of content, which are restored in this order:
+A checkpoint has five kinds of content, which are restored in this order:
 
 1. The *settings* that the run has changed, since a batch size decides how an iterator loads.
 2. The *core*: counters, iterators, optimizers and models, under the keys of Chainer's snapshot.
-3. The *parts*: extensions, triggers and declared state. The script may have been edited, so each
-   is loaded from the saved part that matches it, or else starts afresh.
-4. What Chainer forgets of links and optimizers, and last of all the global generators.
+3. The *attributes* that the run has changed in the user's objects, as `attributes` explains. Those
+   of a dataset come before the core, since its iterator goes by its length.
+4. The *parts*: extensions, triggers and declared objects that have a ``serialize`` method. The
+   script may have been edited, so each is loaded from the saved part that matches it, or else
+   starts afresh.
+5. What Chainer forgets of links and optimizers, and last of all the global generators.
 
 Under a Trainer that happens twice. `preview` comes before the extensions are initialized, so that
 they see the resumed run. An initializer may yet create its state or set the dataset, so `begin`
@@ -16,6 +19,7 @@ then loads it all again.
 from __future__ import annotations
 
 import warnings
+from collections import ChainMap
 from contextlib import suppress
 from typing import Any
 
@@ -24,9 +28,9 @@ import numpy
 
 from chainer_ext import messages
 from chainer_ext.iterators import ordering_kind, restart_epoch, unwrap
+from chainer_ext.protocols import Array
 from chainer_ext.training.checkpoint import _models, _parts
-from chainer_ext.training.checkpoint._attributes import Numbers
-from chainer_ext.training.checkpoint._finding import HELD_LINK, PartFinder
+from chainer_ext.training.checkpoint._finding import PartFinder
 from chainer_ext.training.checkpoint._format import CheckpointData
 from chainer_ext.training.checkpoint._inventory import Inventory
 from chainer_ext.training.checkpoint._known_types import Moment, known
@@ -34,6 +38,7 @@ from chainer_ext.training.checkpoint._matching import Identity, match
 from chainer_ext.training.checkpoint._parts import Part, StateCopy
 from chainer_ext.training.checkpoint._serializers import Entries, Restorer, Saver, on_host
 from chainer_ext.training.checkpoint._settings import Settings
+from chainer_ext.training.checkpoint.attributes import RunAttributes, restore_older
 from chainer_ext.user_code import randomness
 
 _SHOWN = 20
@@ -44,18 +49,24 @@ class RunState:
 
     def __init__(self, inventory: Inventory) -> None:
         self.settings = Settings(inventory)
-        self._numbers: dict[int, Numbers] = {}
+        self._attributes = RunAttributes(inventory)
         self._orderings: dict[str, str | None] = {}
 
-    def parts(self, inventory: Inventory) -> list[Part]:
-        return PartFinder(inventory, self._numbers).parts()
+    def stop_trigger_copy(self, inventory: Inventory) -> StateCopy:
+        parts = [x for x in PartFinder(inventory).parts if x.identity.role == "stop_trigger"]
+        return StateCopy(parts, self._attributes.of_role("stop_trigger"))
+
+    def end(self, inventory: Inventory) -> None:
+        """The run is over, but may go on in this process."""
+        self.settings.end(inventory)
+        self._attributes.end(inventory)
 
     def capture(
         self, inventory: Inventory, stop_trigger: StateCopy, summing: set[str]
     ) -> tuple[CheckpointData, dict[str, Any]]:
         """The checkpoint and the run's links. The optimizers in `summing` have gradients."""
         serializer = Saver()
-        parts = self.parts(inventory)
+        parts = PartFinder(inventory).parts
         links = _links(inventory, parts)
         inventory.core.serialize(serializer)
         copied = {part.identity for part in stop_trigger.parts}
@@ -63,16 +74,16 @@ class RunState:
             if part.identity not in copied:
                 part.serialize(serializer)
         header = {
-            **_models.save(inventory, links, summing, serializer),
+            **_models.save(inventory, summing, serializer),
+            **self._attributes.save(inventory, serializer.target),
             **self.settings.save(inventory, serializer.target),
             "parts": [part.identity for part in parts],
-            "twins": _twins(inventory, parts),
             "orderings": self._orderings,
             "batch_size": _batch_size(inventory),
         }
-        data = CheckpointData(on_host({**serializer.target, **stop_trigger.values}), header)
-        randomness.save_globals(data.header, data.arrays)
-        return data, links
+        arrays = on_host({**serializer.target, **stop_trigger.values})
+        randomness.save_globals(header, arrays)
+        return CheckpointData(arrays, header), links
 
     def preview(self, inventory: Inventory, data: CheckpointData) -> None:
         """Loads what it can, and says nothing of the rest."""
@@ -85,7 +96,7 @@ class RunState:
                 with suppress(Exception):
                     _load_core(inventory, _fitted(inventory, data, set(_ours(inventory))))
             self.settings.restore_arrays(inventory, None)
-            parts = PartFinder(inventory, {}).parts()  # Numbers count from the initializers on.
+            parts = PartFinder(inventory).parts
             matches = _matches(parts, data)
             for part in parts:
                 is_wanted = part.identity.is_extension and not known(part.value).is_schedule
@@ -93,27 +104,43 @@ class RunState:
                     with suppress(Exception):
                         _parts.load(part, matches[part.identity], data.arrays)
 
-    def begin(self, inventory: Inventory, data: CheckpointData | None) -> dict[str, Any]:
-        """Resumes from `data`, if there is any. Returns the run's links."""
+    def begin(
+        self, inventory: Inventory, data: CheckpointData | None, is_same_data: bool = True
+    ) -> dict[str, Any]:
+        """Resumes from `data`, if there is any. Returns the run's links.
+
+        Args:
+            is_same_data: If not, what the saved run had changed in its datasets does not apply.
+        """
         self._orderings = {path: ordering_kind(x) for path, x in _ours(inventory).items()}
         self.settings.note_arrays(inventory)
         self.settings.begin(inventory, data.header if data else {})
+        found = PartFinder(inventory)
+        self._attributes.watch(inventory, found.holders, [part.value for part in found.parts])
         if data is None:
-            return _links(inventory, self.parts(inventory))
+            if inventory.progress.iteration:  # The script has loaded one of Chainer's snapshots.
+                _parts.set_new_clocks(found.parts, _now(inventory))
+            return _links(inventory, found.parts)
         was = {**self._orderings, **data.header.get("orderings", {})}
         restarted = {path for path in self._orderings if was[path] != self._orderings[path]}
+        are_batches_new = bool(restarted) or data.header.get("batch_size") != _batch_size(inventory)
+
+        stored = self._stored_attributes(found.parts, data)
+        of_datasets = {x: stored.pop(x) for x in list(stored) if x.role == "datasets"}
+        lost = self._attributes.restore(inventory, data, of_datasets if is_same_data else {}, False)
         afresh = self._restore_core(inventory, data, restarted)
-        afresh += _add_twins(inventory, data)
-        parts = self.parts(inventory)
+        if data.header["format"] < 4:
+            identities = [part.identity for part in found.parts]
+            holders = self._attributes.holders
+            lost += restore_older(inventory, data, holders, identities, are_batches_new)
+        else:
+            self._attributes.warn_of_swap(data.header["lost_by_swap"])
+            lost += self._attributes.restore(inventory, data, stored, are_batches_new)
+
+        parts = PartFinder(inventory).parts  # The attributes may have brought some.
         links = _links(inventory, parts)
         _models.prepare_lazy_links(links, data.arrays)
-        afresh += _restore_parts(inventory, parts, data)
-
-        states = data.header.get("recurrent", {}).values()
-        if data.header.get("batch_size") == _batch_size(inventory) and not restarted:
-            _models.restore_recurrent(links, data)
-        elif any(any(state.values()) for state in states):
-            afresh.append("the state of recurrent links, as the batch size is new")
+        afresh += [*_restore_parts(inventory, parts, data), *lost]
         _models.move_persistents(links)
         _models.restore_optimizers(inventory, data)
         if afresh:
@@ -123,6 +150,16 @@ class RunState:
                 f"{'; '.join(afresh[:_SHOWN])}{more}"
             )
         return links
+
+    def _stored_attributes(self, parts: list[Part], data: CheckpointData) -> dict[Identity, Any]:
+        """For each holder what the checkpoint has of it, or None."""
+        if data.header["format"] < 4:
+            return {}
+        stored = self._attributes.stored(data)
+        holders = [holder.identity for holder in self._attributes.holders]
+        saved_parts = [Identity(*each) for each in data.header["parts"]]
+        matches = match([*saved_parts, *stored], [*(part.identity for part in parts), *holders])
+        return {each: stored.get(matches[each]) if each in matches else None for each in holders}
 
     def _restore_core(
         self, inventory: Inventory, data: CheckpointData, restarted: set[str]
@@ -164,7 +201,7 @@ def _links(inventory: Inventory, parts: list[Part]) -> dict[str, Any]:
 
 def _fitted(inventory: Inventory, data: CheckpointData, restarted: set[str]) -> Entries:
     """The entries, with the epochs of some iterators `restarted`."""
-    entries = dict(data.arrays)
+    entries: ChainMap[str, Array] = ChainMap({}, data.arrays)  # type: ignore[arg-type]
     for path, iterator in _ours(inventory).items():
         if f"{path}chainer_ext_sampled" in entries:
             # The sampler may have been edited to give orders of another length.
@@ -177,21 +214,21 @@ def _fitted(inventory: Inventory, data: CheckpointData, restarted: set[str]) -> 
 def _load_core(inventory: Inventory, saved: Entries) -> list[str]:
     """Returns the keys that are new in the script."""
     _models.prepare_lazy_links(_models.all_links(inventory, {}), saved)
+    _models.prepare_rules(inventory, saved)
     rules = [(rule, rule.enabled) for _, _, rule in inventory.rules()]
     fresh = Saver()
     inventory.core.serialize(fresh)
     restorer = Restorer(saved, on_host(fresh.target))
     try:
         for rule, _ in rules:
-            rule.enabled = False  # Only then may a rule that has never run lack its state.
+            rule.enabled = False  # Chainer then accepts a rule that has never run or been saved.
         inventory.core.serialize(restorer)
     except KeyError as error:
         raise ValueError(f"the checkpoint lacks {error}, which the updater loads") from error
     finally:
         for rule, enabled in rules:
             rule.enabled = enabled
-    is_incomplete = _models.complete_rule_states(inventory, saved)
-    return _load_core(inventory, saved) if is_incomplete else restorer.new_keys
+    return restorer.new_keys
 
 
 def _matches(parts: list[Part], data: CheckpointData) -> dict[Identity, Identity]:
@@ -205,52 +242,16 @@ def _matches(parts: list[Part], data: CheckpointData) -> dict[Identity, Identity
 
 def _restore_parts(inventory: Inventory, parts: list[Part], data: CheckpointData) -> list[str]:
     matches = _matches(parts, data)
-    if data.header["format"] == 1:  # What it has not listed was loaded by the part that holds it.
+    if data.header["format"] == 1:
+        # A part that the checkpoint does not list was loaded by the part that holds it.
         parts = [part for part in parts if part.identity in matches or not part.identity.path]
     progress = inventory.progress
-    detail = getattr(progress, "epoch_detail", 0.0)
     before = getattr(progress, "previous_epoch_detail", None) or 0.0
-    moments = {
-        "": Moment(progress.iteration, detail, inventory.core.elapsed_time),
-        "stop_trigger": Moment(progress.iteration - 1, before, None),
-    }
-    return _parts.restore(parts, matches, data.arrays, moments)
+    before_answer = Moment(progress.iteration - 1, before, None)
+    return _parts.restore(parts, matches, data.arrays, _now(inventory), before_answer)
 
 
-def _twins(inventory: Inventory, parts: list[Part]) -> list[list[object]]:
-    """For each link in an attribute, its identity and the key of a model's link that is like it.
-
-    The run may have made it, as in ``self.best = model.copy("copy")``, and a resume must do so too.
-    """
-
-    def build(link: Any) -> object:
-        return type(link), sorted((path, p.shape) for path, p in link.namedparams(False))
-
-    models = _models.all_links(inventory, {})
-    found: list[list[object]] = []
-    for part in parts:
-        if part.identity.kind == HELD_LINK:
-            alike = [key for key, link in models.items() if type(link) is type(part.value)]
-            twin = next((key for key in alike if build(models[key]) == build(part.value)), None)
-            found.append([part.identity, twin])
-    return found
-
-
-def _add_twins(inventory: Inventory, data: CheckpointData) -> list[str]:
-    """Makes the links that the saved run had put into attributes. Returns those it cannot make."""
-    holders = {(root.role, root.owner): root.value for root in inventory.roots}
-    present = {part.identity for part in PartFinder(inventory, {}).parts()}
-    models = _models.all_links(inventory, {})
-    lost = []
-    for saved, twin in data.header.get("twins", ()):
-        identity = Identity(*saved)
-        holder = holders.get((identity.role, identity.owner))
-        holder = getattr(holder, "__self__", holder)
-        name, *within = identity.path[1:].split("/")
-        if holder is None or identity in present:
-            continue
-        if twin in models and not within and getattr(holder, name, None) is None:
-            setattr(holder, name, models[twin].copy("copy"))
-        elif within and hasattr(holder, name):
-            lost.append(str(identity))
-    return lost
+def _now(inventory: Inventory) -> Moment:
+    progress = inventory.progress
+    detail = getattr(progress, "epoch_detail", 0.0)
+    return Moment(progress.iteration, detail, inventory.core.elapsed_time)

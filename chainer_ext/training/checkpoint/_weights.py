@@ -1,128 +1,142 @@
-"""Gets a model's weights out of a checkpoint."""
+"""Gets a model's weights out of a checkpoint, or out of one of Chainer's own files."""
 
 from __future__ import annotations
 
 import errno
 import os
+import zipfile
+from collections.abc import Callable, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, Union
 
 import chainer
-from chainer.serializers import npz
 
 from chainer_ext import messages
 from chainer_ext.training.checkpoint import _format, _models
-from chainer_ext.training.checkpoint._folder import CheckpointFolder
-from chainer_ext.training.checkpoint._format import CheckpointData
-from chainer_ext.training.checkpoint._serializers import Entries
+from chainer_ext.training.checkpoint._format import CheckpointData, FileEntries
+from chainer_ext.training.checkpoint._listing import files_by_iteration
+from chainer_ext.training.checkpoint._serializers import Entries, Renamed, below
 
-_MODELS = "updater/model:"
+#: What the keys of models begin with, in the snapshot of a trainer and in that of an updater.
+_MODELS = ("updater/model:", "model:")
+_OTHER_LINKS = "chainer_ext/"
+_NO_SUCH_LINK = "there is no link of that name"
 _SHOWN = 20
+
+Name = Union[str, Callable[[str], bool]]
 
 
 def load_weights(
-    source: str | os.PathLike[str], link: Any, *, best: bool = False, name: str = "main"
+    source: str | os.PathLike[str],
+    link: Any,
+    *,
+    best: bool = False,
+    name: str = "main",
+    ignore_names: Name | Sequence[Name] | None = None,
 ) -> None:
     """Fills a link from a checkpoint of any format. It needs no Trainer, dataset or GPU.
 
     Args:
-        source: A checkpoint's file, or a run's folder, whose newest checkpoint is then taken.
+        source: A checkpoint's file, or a run's folder, whose newest checkpoint is then taken. Or a
+            file of ``save_npz``, ``snapshot`` or ``snapshot_object``; a link there is ``"main"``.
         link: It gets the weights and the persistent values, on whichever device it is.
         best: Takes the checkpoint that the trigger ``best`` has saved last.
         name: The optimizer's name. It may go on into its model, as in ``"main/predictor"``.
-            ``"extra/average"`` is a link that was saved as ``extra={"average": link}``.
+            ``"extra/average"`` is a link that was saved as ``extra={"average": link}``, and
+            ``"updater/average"`` one that the run has changed in ``updater.average``.
+        ignore_names: What to leave as it is: a path within `link` such as ``"head"`` or
+            ``"head/W"``, a function of a parameter's path, or a list of those.
     """
     if not isinstance(link, chainer.Link):
         raise TypeError(f"link must be a chainer.Link, not {messages.brief(link)}")
+    is_ignored = _as_predicate(ignore_names)
     path, data = _choose(Path(source), best)
-    models = _by_name(data.arrays)
-    name = name.strip("/")
-    entries = _below(models, name)
-    problem = _misfit(link, entries) if entries else "there is no link of that name"
-    if problem:
-        raise ValueError(f"cannot load name={name!r} from {path}: {problem}. {_advice(link, data)}")
-    links = {path.rstrip("/"): each for path, each in link.namedlinks()}
-    _models.prepare_lazy_links(links, {f"/{key}": array for key, array in entries.items()})
-    link.serialize(npz.NpzDeserializer(entries))
-    _models.move_persistents(links)
+    with closing(data):
+        models, others = _by_name(data.arrays)
+        links = Renamed(data.arrays, {**others, **models})
+        name = name.strip("/")
+        entries = below(links, name)
+        problem = _models.misfit(link, entries, is_ignored) if entries else _NO_SUCH_LINK
+        if problem is None:
+            _models.load_link(link, entries, is_ignored)
+            return
+        fitting = [
+            x for x in _names(links) if not _models.misfit(link, below(links, x), is_ignored)
+        ]
+    advice = f"Its models are {_listed(_names(models))}"
+    if fitting:
+        advice += f". This link fits {_listed(fitting)}"
+    raise ValueError(f"cannot load name={name!r} from {path}: {problem}. {advice}")
+
+
+def _as_predicate(names: Name | Sequence[Name] | None) -> Callable[[str], bool]:
+    rules: Any = names if isinstance(names, (list, tuple, set)) else [names] if names else []
+    paths = tuple(f"{rule.strip('/')}/" for rule in rules if isinstance(rule, str))
+    functions = [rule for rule in rules if not isinstance(rule, str)]
+    if not all(map(callable, functions)):
+        raise TypeError(f"ignore_names must hold paths or functions, not {messages.brief(names)}")
+    return lambda key: f"{key}/".startswith(paths) or any(each(key) for each in functions)
 
 
 def _choose(source: Path, best: bool) -> tuple[Path, CheckpointData]:
-    if source.is_dir():
-        newest = CheckpointFolder(source, 0, 1, None).newest()
-        if newest is None:
-            raise FileNotFoundError(errno.ENOENT, "there is no checkpoint", str(source))
-        path, data = source / str(newest[0]), newest[1]
-    else:
-        path, data = source, _read(source)
+    path, data = _newest(source) if source.is_dir() else (source, _read(source))
     if not best:
         return path, data
+    data.close()
     iteration = data.header.get("best")
     if iteration is None:
         raise ValueError(
             f"the run in {source} has no best checkpoint: it needs a trigger that has fired, as in "
             'Checkpoint(best=MinValueTrigger("validation/main/loss"))'
         )
-    for each in _format.list_checkpoints(path.parent):
-        if each.iteration == iteration:
-            return path.with_name(str(each)), _read(path.with_name(str(each)))
-    message = f"the best checkpoint, of iteration {iteration}, is missing"
-    raise FileNotFoundError(errno.ENOENT, message, str(path.parent))
+    files = files_by_iteration(path.parent)
+    if iteration not in files:
+        message = f"the best checkpoint, of iteration {iteration}, is missing"
+        raise FileNotFoundError(errno.ENOENT, message, str(path.parent))
+    return files[iteration], _read(files[iteration])
+
+
+def _newest(folder: Path) -> tuple[Path, CheckpointData]:
+    paths = list(files_by_iteration(folder).values())
+    for path in reversed(paths):
+        if data := _format.read_checkpoint(path):
+            return path, data
+        messages.warn(f"the checkpoint {path} is damaged, and is passed over")
+    if paths:
+        raise ValueError(f"every checkpoint in {folder} is damaged")
+    raise FileNotFoundError(errno.ENOENT, "there is no checkpoint", str(folder))
 
 
 def _read(path: Path) -> CheckpointData:
-    data = _format.read_checkpoint(path.read_bytes())
-    if data is None:
-        raise ValueError(
-            f"{path} is damaged, or no checkpoint. For one of Chainer's snapshots, call "
-            f'chainer.serializers.load_npz(file, link, "{_MODELS}main/")'
-        )
-    return data
+    """One of Chainer's own files has an empty header."""
+    path.stat()  # A missing file is no damaged one.
+    if _format.is_checkpoint(path):
+        if data := _format.read_checkpoint(path):
+            return data
+    elif zipfile.is_zipfile(path) and not (entries := FileEntries(path)).is_damaged():
+        entries.find_nones()
+        return CheckpointData(entries, {})
+    raise ValueError(f"{path} is damaged, or is neither a checkpoint nor a file of save_npz")
 
 
-def _by_name(arrays: Entries) -> Entries:
-    """The entries that may be a link's, by their names as the user gives them."""
-    found = {}
-    for key, array in arrays.items():
-        if key.startswith((_MODELS, "chainer_ext/")):
-            found[key.removeprefix(_MODELS).removeprefix("chainer_ext/")] = array
-    return found
-
-
-def _below(entries: Entries, name: str) -> Entries:
-    prefix = f"{name}/"
-    return {key[len(prefix) :]: x for key, x in entries.items() if key.startswith(prefix)}
-
-
-def _misfit(link: Any, entries: Entries) -> str | None:
-    """It is checked beforehand, so that a link is never loaded by half."""
-    for path, each in link.namedlinks():
-        for name in sorted([*each._params, *each._persistent]):
-            key = f"{path}/{name}".lstrip("/")
-            value = vars(each)[name]
-            array = getattr(value, "array", value)
-            if key not in entries:
-                return f"it lacks the link's {key}"
-            saved = entries[key]
-            if getattr(array, "shape", saved.shape) != saved.shape and not saved.dtype.hasobject:
-                return f"{key} has shape {saved.shape} there, and {array.shape} here"
-    return None
-
-
-def _advice(link: Any, data: CheckpointData) -> str:
-    def names(entries: Entries) -> list[str]:
-        """Those of all links that hold these entries, the outermost first."""
-        found = {key.rsplit("/", n + 1)[0] for key in entries for n in range(key.count("/"))}
-        return sorted(found, key=lambda name: (name.count("/"), name))
-
-    entries = _by_name(data.arrays)
-    models = _by_name({key: x for key, x in data.arrays.items() if key.startswith(_MODELS)})
-    fitting = [
-        name
-        for name in names(entries)
-        if not name.startswith(("gradients/", "fp32/")) and not _misfit(link, _below(entries, name))
+def _by_name(arrays: Entries) -> tuple[dict[str, str], dict[str, str]]:
+    """The keys of the models' entries and of other links', by the names that the user gives."""
+    models = {key.partition(":")[2]: key for key in arrays if key.startswith(_MODELS)}
+    if not models:  # It is the file of one link.
+        return {f"main/{key}": key for key in arrays}, {}
+    no_links = tuple(_OTHER_LINKS + each for each in ("gradients/", "fp32/", "attributes"))
+    others = [
+        key for key in arrays if key.startswith(_OTHER_LINKS) and not key.startswith(no_links)
     ]
-    advice = f"Its models are {', '.join(map(repr, names(models)[:_SHOWN]))}"
-    if fitting:
-        advice += f". This link fits {', '.join(map(repr, fitting[:_SHOWN]))}"
-    return advice
+    return models, {key.removeprefix(_OTHER_LINKS): key for key in others}
+
+
+def _names(keys: Any) -> list[str]:
+    """Those of all links that hold these entries, the outermost first."""
+    found = {key.rsplit("/", n + 1)[0] for key in keys for n in range(key.count("/"))}
+    return sorted(found, key=lambda name: (name.count("/"), name))
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:_SHOWN]))
