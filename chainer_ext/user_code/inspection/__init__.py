@@ -4,15 +4,11 @@ from chainer_ext.user_code.inspection import _nests as nests
 from chainer_ext.user_code.inspection._copies import (
     IMMUTABLE,
     copy_array,
-    copy_example,
-    detach,
-    is_shareable,
     is_tensor,
     owner_of,
     stack_copies,
 )
 from chainer_ext.user_code.inspection._digest import digest
-from chainer_ext.user_code.inspection._imprint import Imprint
 from chainer_ext.user_code.inspection._nests import Layout
 from chainer_ext.user_code.inspection._walk import (
     Found,
