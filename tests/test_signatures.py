@@ -29,7 +29,7 @@ chainer_ext.Checkpoint(kep=1)  # wrong
 def test_mypy_finds_each_slip_and_nothing_in_the_readmes_program(tmp_path):
     pytest.importorskip("mypy")
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    (tmp_path / "readme.py").write_text(re.search(r"```python\n(.*?)```", readme, re.S)[1])
+    (tmp_path / "readme.py").write_text("".join(re.findall(r"```python\n(.*?)```", readme, re.S)))
     (tmp_path / "slips.py").write_text(SLIPS)
     options = ["--follow-imports=silent", "--ignore-missing-imports", "--check-untyped-defs"]
     scripts = [tmp_path / "readme.py", tmp_path / "slips.py"]

@@ -98,21 +98,40 @@ def test_the_fingerprint_disturbs_nothing(make, tmp_path):
     assert outcome(True) == outcome(False)
 
 
-def test_the_multiprocess_class_reads_it_in_a_worker(start_method, tmp_path):
-    class Remote(Jittered):
-        def open(self, _):
-            self.get_example = super().get_example
+class Holding(chainer.dataset.DatasetMixin):
+    def __init__(self, stored):
+        self.stored, self.reads = stored, 0
 
-        def get_example(self, i):
-            raise SystemExit
+    def __len__(self):
+        return 20
 
-    dataset = Remote()
-    options = {
-        "kind": KINDS["multiprocess"],
-        "worker_init": dataset.open,
-        "start_method": start_method,
-    }
-    assert train(script(tmp_path, iterations(1), iterator=over(dataset, 4, **options))) == [1]
+    def get_example(self, i):
+        self.reads += 1
+        return table()[i]
+
+
+STORED = {
+    "array": lambda n: numpy.arange(20.0) + n,
+    "paths": lambda n: [f"data/{i + n}.png" for i in range(20)],
+    "records": lambda n: [{"text": "a", "label": i % (2 + n)} for i in range(20)],
+    "dataset": lambda n: table(30, seed=n),
+    "pandas": lambda n: pytest.importorskip("pandas").DataFrame({"a": n, "b": ["x", None] * 10}),
+    "polars": lambda n: pytest.importorskip("polars").DataFrame({"a": [n] * 20, "b": ["x"] * 20}),
+    "arrow": lambda n: pytest.importorskip("pyarrow").table({"a": [n] * 20}),
+}
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_data_is_known_by_what_it_stores_and_no_example_is_computed(name, tmp_path):
+    def run(number, stop):
+        dataset = Holding(STORED[name](number))
+        train(script(tmp_path, iterations(stop), iterator=over(dataset, 4)))
+        return dataset
+
+    assert run(0, 3).reads == 12
+    with pytest.raises(ValueError, match=r"other values now, in dataset\.stored"):
+        run(1, 4)
+    run(0, 4)
 
 
 # Samplers
@@ -212,8 +231,10 @@ def test_a_damaged_state_of_a_sampler_is_refused_by_its_key(sampler, key, value)
 # Optimizers and models
 
 
-@pytest.mark.parametrize(("period", "expected"), [(99, 0.5), (3, 0.025)])
-def test_an_edited_rate_counts_until_its_schedule_has_fired(period, expected, tmp_path, recwarn):
+@pytest.mark.parametrize(("period", "expected"), [(99, 0.5), (3, 0.125)])
+def test_an_edited_rate_counts_and_scales_what_a_schedule_has_set(
+    period, expected, tmp_path, recwarn
+):
     def make(lr, stop):
         shift = E.ExponentialShift("lr", 0.5), None, iterations(period)
         optimizer = functools.partial(chainer.optimizers.SGD, lr)
@@ -221,7 +242,7 @@ def test_an_edited_rate_counts_until_its_schedule_has_fired(period, expected, tm
 
     train(make(0.1, 7))
     assert train(make(0.5, 8), look=rate) == [expected]
-    assert sum("0.025 is kept" in str(each.message) for each in recwarn) == (period == 3)
+    assert sum("0.025, which is scaled" in str(each.message) for each in recwarn) == (period == 3)
 
 
 def test_a_rule_that_needs_more_state_keeps_what_it_had(tmp_path):

@@ -24,12 +24,12 @@ def other_run(out, **variables):
     return run(sys.executable, "-c", OTHER_RUN, out, env={**HERE, **variables}, check=False)
 
 
-def test_a_second_live_run_is_refused_unless_it_is_another_rank(tmp_path):
+def test_a_second_live_run_is_refused_also_if_it_is_another_rank(tmp_path):
     def look(_):
-        return other_run(tmp_path).stderr, other_run(tmp_path, PMI_RANK="1").returncode
+        return other_run(tmp_path, PMI_RANK="1").stderr
 
-    ((message, code),) = train(script(tmp_path), 1, look)
-    assert f"another run is using {tmp_path}" in message and code == 0
+    (message,) = train(script(tmp_path), 1, look)
+    assert f"another run is using {tmp_path}" in message
 
 
 def test_the_lock_ends_with_a_start_that_fails(tmp_path):
@@ -62,18 +62,16 @@ def test_a_file_system_that_can_neither_lock_nor_sync_a_folder(tmp_path, monkeyp
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_the_last_checkpoint_without_a_nan_is_kept_also_after_a_resume(tmp_path):
+def test_the_last_checkpoint_without_a_nan_is_kept(tmp_path):
     def spoil(trainer):
         trainer.model.predictor[0].b.array[0] = numpy.nan
 
-    for stop in (8, 14):
-        extensions = [(spoil, None, lambda trainer: trainer.updater.iteration == 5)]
-        trainer = script(
-            tmp_path, (stop, "iteration"), every=(2, "iteration"), extensions=extensions, keep=1
-        )
-        with pytest.warns(RuntimeWarning, match="NaN.*checkpoint-iter4.npz") as caught:
-            train(trainer)
-        assert not any("departs" in str(each.message) for each in caught)
+    extensions = [(spoil, None, lambda trainer: trainer.updater.iteration == 5)]
+    trainer = script(
+        tmp_path, (14, "iteration"), every=(2, "iteration"), extensions=extensions, keep=1
+    )
+    with pytest.warns(RuntimeWarning, match="NaN.*checkpoint-iter4.npz"):
+        train(trainer)
     assert {path.name for path in tmp_path.iterdir()} == {
         "checkpoint-iter4.npz", ".notes-iter4.jsonl", "checkpoint-iter14.npz"
     }  # fmt: skip

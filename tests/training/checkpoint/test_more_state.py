@@ -20,21 +20,15 @@ import chainer_ext
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-class Noisy(chainer.Link):
-    """A layer with state that Chainer knows nothing of."""
-
-    def __init__(self):
-        super().__init__()
-        self.scale, self.rng = numpy.ones(4, "f"), numpy.random.default_rng(0)
-
-    def forward(self, x):
-        self.scale *= 0.9
-        return x * self.scale + self.rng.normal(size=4).astype("f")
-
-
 def noisy_script(out, declare=(), **options):
-    layer = Noisy()
-    extra = {name: getattr(layer, name) for name in declare}
+    """A layer keeps its state in a closure, which no checkpoint can see."""
+    state = {"scale": numpy.ones(4, "f"), "rng": numpy.random.default_rng(0)}
+
+    def layer(x):
+        state["scale"] *= 0.9
+        return x * state["scale"] + state["rng"].normal(size=4).astype("f")
+
+    extra = {name: state[name] for name in declare}
     return script(
         out, net=lambda: chainer.Sequential(layer, L.Linear(4, 3)), extra=extra, **options
     )

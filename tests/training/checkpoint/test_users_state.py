@@ -116,7 +116,7 @@ def test_a_loop_takes_dicts_and_checks_its_resume(tmp_path):
             )
             for name in iterators
         }
-        with chainer_ext.LoopCheckpoint(out, iterators, optimizers) as run:
+        with chainer_ext.LoopCheckpoint(out, iterators, optimizers, allow_edits=True) as run:
             while iterators["main"].epoch < until:
                 for name, optimizer in optimizers.items():
                     optimizer.update(

@@ -33,7 +33,7 @@ def run(request):
 
 
 def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def decaying(rate):
@@ -102,9 +102,9 @@ def test_an_unchanged_script_is_never_refused(run, edit, tmp_path):
     assert run(tmp_path / "cut", 18, **options)[1] == run(tmp_path / "whole", 18, **options)[1]
 
 
-def test_seeds_workers_and_limits_are_no_difference(run, tmp_path):
-    run(tmp_path / "cut", 14)
-    options = {"iterator": lambda: Multiprocess(table(), 4, n_processes=1, seed=9), "keep": 1}
+def test_workers_and_limits_are_no_difference(run, tmp_path):
+    run(tmp_path / "cut", 16, until=14)
+    options = {"iterator": lambda: Multiprocess(table(), 4, n_processes=1), "keep": 1}
     assert run(tmp_path / "cut", 18, **options)[1] == run(tmp_path / "whole", 18)[1]
 
 
@@ -122,11 +122,11 @@ def test_a_finished_run_is_refused_unless_it_is_skipped(run, tmp_path, capsys):
     assert files(tmp_path) == saved
 
 
-def test_starting_afresh_replaces_the_old_run_at_the_first_save(run, tmp_path):
+def test_starting_afresh_sets_the_old_run_aside(run, tmp_path):
     run(tmp_path / "out", 18, milestones=(4, "iteration"))
     saved, edit = files(tmp_path / "out"), EDITS["rate"][1]
     run(tmp_path / "out", 9, until=3, resume=False, **edit)
-    assert files(tmp_path / "out") == saved
+    assert files(tmp_path / "out" / "replaced-1") == saved
     assert run(tmp_path / "out", 9, resume=False, **edit) == run(tmp_path / "new", 9, **edit)
     assert files(tmp_path / "out").keys() == files(tmp_path / "new").keys()
 
@@ -217,7 +217,7 @@ def test_every_row_on_two_ranks(tmp_path):
                 run(kind, 1),
                 run(kind, 1),
                 run(kind, 1, skip_finished=True),
-                run(kind, 2),
+                run(kind, 2, allow_edits=kind == "loop"),
                 run(kind, 3, lr=0.2),
                 run(kind, 3, shift=1),
                 run(kind, 3, lr=0.2, allow_edits=True),
