@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs. PYTHON chooses the interpreter.
 PYTHON ?= python3
 
-.PHONY: example test test-install test-gpu wheel test-windows test-macos lint docs tox benchmark benchmark-runs
+.PHONY: example test test-install test-cuts test-cluster test-gpu gpu-kit wheel test-windows test-macos lint docs tox benchmark benchmark-runs
 
 example: .venv-examples/ready
 	.venv-examples/bin/python examples/sortagrad.py $(ARGS)
@@ -12,8 +12,18 @@ test: .venv-test/ready
 test-install: .venv-test/ready
 	.venv-test/bin/python -m pytest --numprocesses 2 -m install $(ARGS)
 
+test-cuts: .venv-test/ready
+	.venv-test/bin/python -m pytest --numprocesses 2 --timeout 900 -m exhaustive tests/training/checkpoint $(ARGS)
+
+test-cluster: .venv-test/ready
+	.venv-test/bin/python -m pytest -m cluster tests/cluster $(ARGS)
+
 test-gpu: .venv-test/ready
 	tests/emulator/run .venv-test/bin/python -m pytest --numprocesses 2 -m gpu $(ARGS)
+
+# A folder with all that a GPU machine without a network lacks. There: bash build/gpu-kit/run
+gpu-kit: wheel
+	tests/gpu/kit/build .venv-test/bin/python build/wheel build/gpu-kit
 
 wheel: .venv-test/ready
 	rm -rf build/wheel
