@@ -35,7 +35,9 @@ def main():
     parser.add_argument("--iterations", type=int, default=640)
     parser.add_argument("--device", type=int, default=-1, help="a GPU's number, or -1 for the CPU")
     parser.add_argument("--out", default="result/bootstrap")
-    parser.add_argument("--afresh", action="store_true", help="replace the run that is in --out")
+    parser.add_argument(
+        "--afresh", action="store_true", help="do not resume the run that is in --out"
+    )
     args = parser.parse_args()
 
     compare_intervals()
@@ -60,7 +62,10 @@ def main():
     trainer.extend(chainer_ext.Evaluator(test_iter, model, **to_device), trigger=schedule)
     trainer.extend(extensions.LogReport(trigger=schedule))
     trainer.extend(extensions.PrintReport(digits.COLUMNS))
-    trainer.extend(chainer_ext.Checkpoint(schedule, resume=not args.afresh, skip_finished=True))
+    # An interrupted run goes on. A finished one is set aside, and trained anew.
+    saved = chainer_ext.checkpoints(args.out)
+    is_finished = any(each.iteration >= args.iterations for each in saved)
+    trainer.extend(chainer_ext.Checkpoint(schedule, resume=not (args.afresh or is_finished)))
     trainer.run()
 
 

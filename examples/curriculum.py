@@ -29,7 +29,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--out", default="result/curriculum")
-    parser.add_argument("--afresh", action="store_true", help="replace the run that is in --out")
+    parser.add_argument(
+        "--afresh", action="store_true", help="do not resume the run that is in --out"
+    )
     args = parser.parse_args()
 
     numpy.random.seed(0)
@@ -43,7 +45,9 @@ def main():
     trainer.extend(chainer_ext.Evaluator(test_iter, model))
     trainer.extend(extensions.LogReport())
     trainer.extend(extensions.PrintReport(digits.COLUMNS))
-    trainer.extend(chainer_ext.Checkpoint(resume=not args.afresh, skip_finished=True))
+    # An interrupted run goes on. A finished one is set aside, and trained anew.
+    is_finished = any(each.epoch >= args.epochs for each in chainer_ext.checkpoints(args.out))
+    trainer.extend(chainer_ext.Checkpoint(resume=not (args.afresh or is_finished)))
     trainer.run()
 
 

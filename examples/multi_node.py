@@ -20,7 +20,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--out", default="result/multi_node")
-    parser.add_argument("--afresh", action="store_true", help="replace the run that is in --out")
+    parser.add_argument(
+        "--afresh", action="store_true", help="do not resume the run that is in --out"
+    )
     args = parser.parse_args()
 
     communicator = chainermn.create_communicator("naive")
@@ -45,9 +47,11 @@ def main():
     updater = chainer.training.StandardUpdater(train_iter, optimizer)
     trainer = chainer.training.Trainer(updater, (args.epochs, "epoch"), args.out)
     trainer.extend(chainer_ext.ShufflingEnabler(train_iter), trigger=(2, "epoch"))
-    trainer.extend(chainer_ext.Evaluator(test_iter, model))
-    options = {"resume": not args.afresh, "skip_finished": True}
-    trainer.extend(chainer_ext.Checkpoint(communicator=communicator, **options))
+    trainer.extend(chainer_ext.Evaluator(test_iter, model, communicator=communicator))
+    # An interrupted run goes on. A finished one is set aside, and trained anew.
+    is_finished = any(each.epoch >= args.epochs for each in chainer_ext.checkpoints(args.out))
+    resume = not (args.afresh or communicator.allreduce_obj(is_finished))
+    trainer.extend(chainer_ext.Checkpoint(communicator=communicator, resume=resume))
     if communicator.rank == 0:
         trainer.extend(extensions.LogReport())
         trainer.extend(extensions.PrintReport(digits.COLUMNS))

@@ -51,6 +51,21 @@ def test_sortagrad_on_a_gpu(device, tmp_path):
     assert column(log, "validation/main/loss")[-1] < column(log, "validation/main/loss")[0]
 
 
+def test_reinforcement_learning_resumes_exactly_and_a_finished_run_starts_afresh(tmp_path):
+    def ending(out):
+        command = EXAMPLES / "reinforcement.py", "--out", tmp_path / out, "--episodes", 30
+        done = run(sys.executable, *command)
+        return done.stdout.splitlines()[-2:], done.stderr
+
+    whole, _ = ending("run")
+    assert whole[1] == "The policy: > > > > > >"
+    for iteration in (25, 30):  # As if it had been killed.
+        (tmp_path / "run" / f"checkpoint-iter{iteration}.npz").unlink()
+    assert ending("run") == (whole, f"Resuming from {tmp_path / 'run' / 'checkpoint-iter20.npz'}\n")
+    again, said = ending("run")
+    assert again == whole and "replaced-1" in said
+
+
 def test_curriculum(tmp_path):
     assert example("curriculum.py", tmp_path, "--epochs", 8)[-1]["validation/main/accuracy"] > 0.8
 
