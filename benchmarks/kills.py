@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tests" / "checkpoint"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "training" / "checkpoint"))
 from whole_run import run_with_kills
 
 OPTIONS = {"stop": [600, "iteration"], "every": 2, "workers": 2, "width": 4000}

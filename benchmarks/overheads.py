@@ -12,8 +12,10 @@ from statistics import median
 import chainer
 import numpy
 import psutil
+from chainer.datasets import TransformDataset
 from contenders import ITERATORS, bare
 from measure import memory, rate, seconds
+from runs import Records
 from workloads import WORKLOADS
 
 import chainer_ext
@@ -46,7 +48,7 @@ def hook():
 
 
 def each_batch():
-    dataset = chainer.datasets.TransformDataset(range(10**6), int)
+    dataset = TransformDataset(range(10**6), int)
     workload = WORKLOADS["arrays"]._replace(batch_size=1, collate=False)
     sources = [ITERATORS[way, "serial"](dataset, workload, True) for way in ("swapped", "Chainer")]
     print(
@@ -59,16 +61,34 @@ def each_batch():
     print("a batch of the arrays workload: {:.0f} us, the bare gather {:.0f}".format(*times))
 
 
-def looking_into_a_dataset():
-    rows = [{"tokens": [1, 2], "label": i} for i in range(100_000)]
-    making = median(seconds(chainer_ext.MultiprocessIterator, rows, 100) for _ in range(9))
-    with chainer_ext.MultiprocessIterator(rows, 100, False, False) as iterator:
-        iterator.next()
-        looking = median(seconds(iterator._follow_edits) for _ in range(9))
-    print(
-        f"an iterator over 100,000 dicts is made in {making * 1e3:.0f} ms, "
-        f"and looks for edits in {looking * 1e3:.0f} ms"
-    )
+def computed_examples():
+    """What the serial class adds to a batch of 64, where the dataset's code gives stored things."""
+    vocabulary = {f"word{number}": number for number in range(20_000)}
+    matrix = numpy.ones((1000, 1000), "f")
+    datasets = {
+        "a stored JSON record": Records(10_000),
+        "one vocabulary": TransformDataset(range(10**4), lambda i: (i, vocabulary)),
+        "one matrix of 4 MB": TransformDataset(range(10**4), lambda i: (i, matrix)),
+    }
+    for name, dataset in datasets.items():
+        ours, stock = in_turn(
+            chainer_ext.SerialIterator(dataset, 64), chainer.iterators.SerialIterator(dataset, 64)
+        )
+        print(f"each example has {name}: {ours:.0f} us a batch, Chainer's {stock:.0f}")
+
+
+def looking_for_edits():
+    datasets = {
+        "Fashion-MNIST as floats": build("arrays", 60_000),
+        "1 GB of arrays": numpy.ones((250_000, 1000), "f"),
+        "10,000 JSON records": Records(10_000),
+        "100,000 dicts": [{"tokens": [1, 2], "label": i} for i in range(100_000)],
+    }
+    for name, dataset in datasets.items():
+        with chainer_ext.MultiprocessIterator(dataset, 100, False, False) as iterator:
+            iterator.next()
+            looking = median(seconds(iterator._follow_edits) for _ in range(5))
+        print(f"looking for edits in {name} takes {looking * 1e3:.0f} ms a pass")
 
 
 def starting_a_worker():
@@ -104,7 +124,8 @@ if __name__ == "__main__":
     multiprocessing.set_start_method("fork")
     hook()
     each_batch()
-    looking_into_a_dataset()
+    computed_examples()
+    looking_for_edits()
     scaling("arrays", "serial")
     scaling("augment", "processes")
     starting_a_worker()

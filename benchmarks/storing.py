@@ -70,7 +70,9 @@ def comparing(folder):
         )
 
 
-def saving(folder, width):
+def saving(folder, width, beside=None):
+    """`beside` is a name, and something large that the dataset holds."""
+
     def run(extension):
         shutil.rmtree(folder, ignore_errors=True)
         links = [chainer.links.Linear(width, width) for _ in range(3)]
@@ -78,27 +80,29 @@ def saving(folder, width):
             chainer.links.Classifier(chainer.Sequential(*links))
         )
         x = numpy.random.randn(1000, width).astype("f")
-        iterator = chainer_ext.SerialIterator(
-            chainer.datasets.TupleDataset(x, numpy.zeros(1000, "i")), 8
-        )
+        dataset = chainer.datasets.TupleDataset(x, numpy.zeros(1000, "i"))
+        dataset.beside = beside and beside[1]
+        iterator = chainer_ext.SerialIterator(dataset, 8)
         updater = chainer.training.StandardUpdater(iterator, optimizer)
-        trainer = chainer.training.Trainer(
-            updater, (3 if width > 100 else 100, "iteration"), str(folder)
-        )
+        trainer = chainer.training.Trainer(updater, (saves + 1, "iteration"), str(folder))
         trainer.extend(extension, "save", (1, "iteration"))
+        trainer.extend(lambda _: times.append(time.perf_counter()), "clock")
+        times = []
         with mock.patch("chainer_ext.systems.system.flush_file"):
-            return seconds(trainer.run)
+            trainer.run()
+        return median(numpy.diff(times))
 
-    ratios = []
-    for _ in range(3):
+    saves = 3 if width > 100 or beside else 100
+    where = f" beside {beside[0]}" if beside else ""
+    costs = []
+    for _ in range(1 if beside else 5):
         idle = run(lambda _: None)
-        ratios.append(
-            (run(chainer_ext.Checkpoint()) - idle)
-            / (run(chainer.training.extensions.snapshot()) - idle)
-        )
+        snapshot = chainer.training.extensions.snapshot()
+        costs.append((run(chainer_ext.Checkpoint()) - idle, run(snapshot) - idle))
     print(
-        f"Checkpoint, {3 * width * (width + 1):,} weights: "
-        f"{median(ratios):.2f} of the cost of snapshot, target 1.2"
+        f"Checkpoint, {3 * width * (width + 1):,} weights{where}: "
+        f"{median(ours for ours, _ in costs) * 1e3:.1f} ms, "
+        f"{median(ours / stock for ours, stock in costs):.2f} of the cost of snapshot"
     )
 
 
@@ -147,6 +151,10 @@ if __name__ == "__main__":
         comparing(Path(name))
         saving(Path(name, "run"), 10)
         saving(Path(name, "run"), 600)
+        saving(Path(name, "run"), 10, ("1 GB of arrays", numpy.ones((250_000, 1000), "f")))
+        records = [{"ids": [n, n + 1], "label": n % 10} for n in range(10**6)]
+        saving(Path(name, "run"), 10, ("a million records", records))
+        del records
         between_saves(Path(name, "run"), lambda: IntervalTrigger(2, "epoch"))
         between_saves(Path(name, "run"), lambda: EarlyStoppingTrigger(max_trigger=(2, "epoch")))
         between_saves(
