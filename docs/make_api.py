@@ -12,16 +12,15 @@ import chainer_ext
 INTRODUCTION = """# API reference
 
 Every name is imported from `chainer_ext`, as is `__version__`, and anything else is private.
-The three iterator classes also have long names, which are ESPnet's:
-`ToggleableShufflingSerialIterator`, `ToggleableShufflingMultiprocessIterator` and
-`ToggleableShufflingMultithreadIterator`. Each is a subclass of Chainer's, and has the members that
-are listed under the first.
+Each of the three iterator classes is a subclass of Chainer's, and has the members that are listed
+under the first. Two also have ESPnet's names, `ToggleableShufflingSerialIterator` and
+`ToggleableShufflingMultiprocessIterator`. `ToggleableShufflingMultithreadIterator` matches those.
 """
 #: For each section its names, and for each name the members to show.
 SECTIONS = {
     "Iterators": {
-        "SerialIterator": "start_shuffle stop_shuffle shuffling reset skip seed indices failed "
-        "elapsed_epochs set_epoch batches_per_epoch",
+        "SerialIterator": "next epoch is_new_epoch epoch_detail start_shuffle stop_shuffle "
+        "shuffling reset skip seed indices failed elapsed_epochs set_epoch batches_per_epoch",
         "MultiprocessIterator": "finalize",
         "MultithreadIterator": "finalize",
         "make_iterators": "",
@@ -42,7 +41,12 @@ SECTIONS = {
         "EpochDataset": "elapsed_epochs rng prepare_epoch epoch_state on_epoch_end reset",
         "BatchedDataset": "rows batch_size steps_per_epoch",
     },
-    "Checkpoints": {"Checkpoint": "", "LoopCheckpoint": "step iteration", "load_weights": ""},
+    "Checkpoints": {
+        "Checkpoint": "",
+        "LoopCheckpoint": "epochs batches report step iteration",
+        "checkpoints": "",
+        "load_weights": "",
+    },
     "Extensions and triggers": {
         "Evaluator": "",
         "ShufflingEnabler": "",
@@ -93,7 +97,7 @@ def entry(name, members):
     for member in members.split():
         value = getattr(thing, member)
         arguments = signature(value) if callable(value) else ""
-        yield f"**`.{member}{arguments}`** {markdown(value)}\n"
+        yield f"#### {name}.{member}\n\n`{member}{arguments}`: {markdown(value)}\n"
 
 
 def page():

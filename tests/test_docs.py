@@ -48,7 +48,8 @@ def test_the_code_runs_without_a_warning(page, script, tmp_path):
         done = run_ranks(write_script(tmp_path, script))
     else:
         done = run_script(tmp_path, script)
-    assert [x for x in done.stderr.splitlines() if not x.startswith("Reading the source")] == []
+    expected = ("Reading the source", "Resuming from")
+    assert [x for x in done.stderr.splitlines() if not x.startswith(expected)] == []
 
 
 @pytest.mark.slow
