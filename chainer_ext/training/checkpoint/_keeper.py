@@ -75,7 +75,7 @@ class Keeper:
         self._check: SelfCheck | None = None
         self._has_begun = False
         self.catcher = SignalCatcher(signals)
-        if communicator is not None:
+        if communicator is not None and communicator.size > 1:  # Else no rank waits for this one.
             _ranks.end_job_on_error()
 
     @property

@@ -17,9 +17,9 @@ def say(*words):
 """
 
 
-def job(folder, source, check=True):
+def job(folder, source, check=True, **variables):
     path = write_script(folder, COMMON + textwrap.dedent(source))
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **variables}
     return run_ranks(path, cwd=folder, env=env, check=check, timeout=90)
 
 
@@ -32,6 +32,46 @@ def test_an_error_on_one_rank_ends_the_job(tmp_path):
     """
     done = job(tmp_path, source, check=False)
     assert done.returncode and "unreadable picture" in done.stderr
+
+
+def test_scripts_that_handle_their_errors_are_left_to_do_so(tmp_path):
+    """A sweep that catches a trial's error, a hook that logs errors, and an early exit."""
+    source = """
+        import sys
+        sys.excepthook = lambda kind, error, _: say("logged", error)
+        for trial in "ab":
+            try:
+                trainer = small_runs.script(trial, communicator=ranks)
+                small_runs.train(trainer, look=lambda _: 1 / 0)
+            except ZeroDivisionError:
+                say("caught")
+        ranks.allreduce_obj(0)
+        if os.environ["ENDING"] == "exit":
+            sys.exit()
+        if ranks.rank == 1:
+            raise OSError("disk full")
+        ranks.allreduce_obj(0)
+    """
+    caught = ["0: caught"] * 2 + ["1: caught"] * 2
+    assert sorted(job(tmp_path, source, ENDING="exit").stdout.splitlines()) == caught
+    done = job(tmp_path, source, check=False, ENDING="error")
+    assert done.returncode and "1: logged disk full" in done.stdout
+
+
+def test_a_trial_of_one_rank_that_fails_lets_the_others_finish(tmp_path):
+    source = """
+        import time
+        alone = ranks.split(ranks.rank, 0)
+        trainer = small_runs.script(f"trial{ranks.rank}", communicator=alone)
+        if ranks.rank == 1:
+            ranks.send_obj("failing", 0)
+            raise OSError("unreadable picture")
+        ranks.recv_obj(1)
+        time.sleep(1)  # An abort would have come by now.
+        small_runs.train(trainer)
+        say("finished")
+    """
+    assert "0: finished" in job(tmp_path, source, check=False).stdout
 
 
 def test_ranks_that_share_a_folder_without_a_communicator_end_the_job(tmp_path):
