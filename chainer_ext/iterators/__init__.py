@@ -9,6 +9,7 @@ from chainer_ext.iterators._insides import (
     fingerprint_of,
     given_seed,
     has_batch_items,
+    is_endless,
     is_whole_on_all_ranks,
     length_of,
     ordering_kind,

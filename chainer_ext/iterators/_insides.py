@@ -7,6 +7,8 @@ import functools
 from collections.abc import MutableMapping
 from typing import Any, TypeVar
 
+from chainer import iterators
+
 from chainer_ext.data.batches import unwrap_batch
 from chainer_ext.data.columns import is_indexed
 from chainer_ext.data.epochs import EpochGroup
@@ -23,6 +25,18 @@ def unwrap(iterator: Any) -> Any:
     while hasattr(iterator, "actual_iterator"):
         iterator = iterator.actual_iterator
     return iterator
+
+
+def is_endless(iterator: object) -> bool:
+    """Whether it is known never to stop. A class with its own ``__next__`` may stop anywhere."""
+    inner = unwrap(iterator)
+    chainers = (
+        iterators.SerialIterator,
+        iterators.MultiprocessIterator,
+        iterators.MultithreadIterator,
+    )
+    known = [kind.__next__ for kind in (BaseIterator, *chainers)]
+    return getattr(type(inner), "__next__", None) in known and bool(inner.repeat)
 
 
 def sampler_of(iterator: object) -> Any:

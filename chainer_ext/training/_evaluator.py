@@ -15,7 +15,7 @@ from chainer.training import extensions
 from chainer_ext import checks, messages
 from chainer_ext.data.batches import fetch_scalars
 from chainer_ext.data.epochs import BatchedDataset
-from chainer_ext.iterators import communicator_of, has_batch_items, unwrap
+from chainer_ext.iterators import communicator_of, has_batch_items, is_endless, unwrap
 from chainer_ext.protocols import Communicator, Converter, Example, from_all_ranks
 from chainer_ext.training._protocols import Trainer
 from chainer_ext.training._targets import scalar
@@ -95,7 +95,9 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
                 if not 0 <= size < numpy.inf:
                     raise _bad_count(size)
                 for key, (value, *weights) in observation.items():
-                    weight = weights[0] if weights else 1 if key in self._unweighted else size
+                    weight = 1 if key in self._unweighted else size
+                    if weights:
+                        weight = weights[0]
                     sums[key] += (value * weight if weight else 0, weight)
         shares = from_all_ranks(communicator, dict(sums))
         keys = dict.fromkeys(key for share in shares for key in share)
@@ -135,7 +137,7 @@ class Evaluator(extensions.Evaluator):  # type: ignore[misc]
 
 
 def _refuse_endless(iterator: object) -> None:
-    if getattr(unwrap(iterator), "repeat", False):
+    if is_endless(iterator):
         raise ValueError("the Evaluator's iterator repeats, so it never ends: give it repeat=False")
 
 

@@ -19,10 +19,11 @@ def test_a_tuple_of_a_few_equally_long_arrays_is_unclear(make, columns):
         make(columns, 20)
 
 
-def test_an_evaluator_over_an_iterator_that_repeats():
+@pytest.mark.parametrize("kind", [Serial, chainer.iterators.SerialIterator])
+def test_an_evaluator_over_an_iterator_that_repeats(kind):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Chainer only warns.
-        evaluator = chainer_ext.Evaluator(Serial(X, 20), chainer.Link(), eval_func=len)
+        evaluator = chainer_ext.Evaluator(kind(X, 20), chainer.Link(), eval_func=len)
     for call in evaluator, lambda: evaluator.initialize(None):
         with pytest.raises(ValueError, match="give it repeat=False"):
             call()
