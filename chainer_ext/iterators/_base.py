@@ -224,7 +224,8 @@ class BaseIterator:
             self._state = self._state._replace(key=self._state.key._replace(epoch=epoch))
 
     def _move(self, before: Cursor, after: Cursor, served: list[Span] | Indices) -> None:
-        if after.is_new_epoch and self._training_epoch() is not None:
+        is_evaluation = after.is_new_epoch and self._training_epoch() is not None
+        if is_evaluation:
             after = after._replace(key=before.restarted_key)  # An evaluation is no epoch.
         # One statement, so that Ctrl-C cannot come between the two.
         self._previous_epoch_detail, self._state = before.epoch_detail, after
@@ -234,6 +235,8 @@ class BaseIterator:
             self._epoch_datasets.catch_up(after.key.epoch)
         if self._epoch_datasets.members and len(served):
             self._epoch_datasets.note_epoch_end(after.key.epoch > before.key.epoch)
+        if is_evaluation:
+            self._epoch_datasets.note_evaluation()
 
     def _current(self) -> Cursor:
         """The cursor, once it has followed the dataset's length and the sampler's settings."""

@@ -23,6 +23,8 @@ def is_indexable(value: object) -> bool:
 
 #: The groups of the iterators that repeat, for as long as those live.
 _training: weakref.WeakSet[EpochGroup] = weakref.WeakSet()
+#: Two models may well be scored in a row. So many passes without any training are suspect.
+_IDLE_PASSES = 3
 
 
 def _find(dataset: object, may_hold: Callable[[object], bool]) -> list[EpochDataset]:
@@ -36,6 +38,10 @@ class EpochGroup:
     def __init__(self, dataset: object, members: list[EpochDataset] | None = None) -> None:
         """`members` saves the walk, if the caller has found them."""
         self._is_evaluated = False
+        #: How many batches its iterator has served.
+        self._batches = 0
+        #: How many the training had served at the end of each of this iterator's last passes.
+        self._training_batches: tuple[int, ...] = ()
         members = _find(dataset, inspection.is_part_of_dataset) if members is None else members
         # Those that wrappers hold come first. Snapshots up to format 2 have no others.
         wrapped = _find(dataset, is_indexable) if members else []
@@ -99,8 +105,20 @@ class EpochGroup:
 
     def note_epoch_end(self, has_just_ended: bool) -> None:
         """Says whether the batch that was last served has ended an epoch."""
+        self._batches += 1
         for member in self._counted():
             member._has_just_ended_epoch = has_just_ended
+
+    def note_evaluation(self) -> None:
+        """Ends a pass in the training's epoch. If that never moves, the passes may be training."""
+        served = sum(group._batches for group in list(_training) if self.overlaps(group))
+        self._training_batches = (*self._training_batches, served)[-_IDLE_PASSES:]
+        if self._training_batches.count(served) == _IDLE_PASSES and self.training_epoch() == 0:
+            messages.warn(
+                "this one-pass iterator stays in epoch 0, since it follows a repeating iterator "
+                "over the same EpochDataset, which is not being read. If this one trains, delete "
+                "the other. If epoch 0 is meant, call set_epoch(0)"
+            )
 
     def training_epoch(self) -> int | None:
         """For a one-pass iterator: how many epochs a repeating one has ended of these datasets."""
