@@ -8,7 +8,7 @@ import re
 import shutil
 import weakref
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -18,6 +18,7 @@ import numpy
 
 from chainer_ext.protocols import Array
 from chainer_ext.systems import system
+from chainer_ext.training.checkpoint._serializers import Renamed
 
 FORMAT = 4
 _HEADER = "chainer_ext_checkpoint"
@@ -50,7 +51,7 @@ class CheckpointData(NamedTuple):
             self.arrays.close()
 
 
-class FileEntries(Mapping[str, Array]):
+class FileEntries(Renamed):
     """The arrays of an npz file, each read when it is asked for.
 
     A resume thus never holds the whole checkpoint in memory beside the model.
@@ -60,7 +61,7 @@ class FileEntries(Mapping[str, Array]):
         stream = source.open("rb") if isinstance(source, Path) else source
         self.close = weakref.finalize(self, stream.close)
         self._file = numpy.load(stream, allow_pickle=False)
-        self._keys = dict.fromkeys(self._file.files)
+        super().__init__(self._file, {key: key for key in self._file.files})
         #: The keys whose value is None. Chainer pickles that, so we never read them.
         self.nones: set[str] = set()
 
@@ -82,15 +83,6 @@ class FileEntries(Mapping[str, Array]):
 
     def __getitem__(self, key: str) -> Array:
         return numpy.asarray(None) if key in self.nones else self._file[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._keys
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
 
 
 def name_of(file_name: str) -> CheckpointName | None:

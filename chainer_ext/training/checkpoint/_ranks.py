@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
+from chainer_ext.user_code.randomness import mpi_world
 
 
 def is_one_of_several() -> bool:
-    mpi = sys.modules.get("mpi4py.MPI")
-    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
-        return False
-    return bool(mpi.COMM_WORLD.size > 1)
+    world = mpi_world()
+    return world is not None and bool(world.size > 1)
 
 
 def end_job_on_error() -> None:

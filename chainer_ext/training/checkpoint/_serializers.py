@@ -18,7 +18,7 @@ _ARRAYS = chainer.get_array_types()
 class Renamed(Entries):
     """Some of the `entries` under other names. `keys` has the old key for each new one."""
 
-    def __init__(self, entries: Entries, keys: Mapping[str, str]) -> None:
+    def __init__(self, entries: Entries, keys: dict[str, str]) -> None:
         self._entries, self._keys = entries, keys
 
     def __getitem__(self, key: str) -> Array:

@@ -18,7 +18,13 @@ from chainer_ext.user_code.randomness._held import (
     set_state,
     state_as_text,
 )
-from chainer_ext.user_code.randomness._keys import bits, number, process_rank, resolve_seed
+from chainer_ext.user_code.randomness._keys import (
+    bits,
+    mpi_world,
+    number,
+    process_rank,
+    resolve_seed,
+)
 from chainer_ext.user_code.randomness._stored import (
     SavedGenerator,
     load_globals,

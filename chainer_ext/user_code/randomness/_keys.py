@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import os
 import sys
+from typing import Any
 
 import numpy
 
@@ -26,9 +27,16 @@ def process_rank() -> int:
     for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"):
         if name in os.environ:
             return int(os.environ[name])
+    world = mpi_world()
+    return 0 if world is None else int(world.rank)
+
+
+def mpi_world() -> Any:
+    """``COMM_WORLD`` if MPI is running, else None. Importing mpi4py would start it."""
     mpi = sys.modules.get("mpi4py.MPI")
-    is_running = mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
-    return int(mpi.COMM_WORLD.rank) if mpi and is_running else 0
+    if mpi is None or not mpi.Is_initialized() or mpi.Is_finalized():
+        return None
+    return mpi.COMM_WORLD
 
 
 def digest(purpose: str, numbers: tuple[int, ...]) -> bytes:
