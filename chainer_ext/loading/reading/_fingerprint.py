@@ -55,7 +55,7 @@ def fingerprint(dataset: Dataset, like: Fingerprint | None = None) -> Fingerprin
         for member, seed in zip(group.members, seeds):
             member.seed = seed
         length = group.length(dataset, 0)
-        return Fingerprint(length=length, seeds=seeds, stored=dict(_stored(dataset, "", set())))
+        return Fingerprint(length=length, seeds=seeds, stored=dict(_stored(dataset, "", {})))
     finally:
         for member, seed in zip(group.members, own_seeds):
             member.seed = seed
@@ -73,10 +73,10 @@ def difference(then: Fingerprint, now: Fingerprint) -> str | None:
     return None
 
 
-def _stored(data: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Summary | None]]:
+def _stored(data: Any, path: str, seen: dict[int, object]) -> Iterator[tuple[str, Summary | None]]:
     if id(data) in seen:
         return
-    seen.add(id(data))
+    seen[id(data)] = data  # Held, or a later part could get the id of a temporary one.
     # Users' data may fail in any way. The run will meet that error too, and report it.
     with suppress(Exception):
         if summary := _summary_of_columns(data):
