@@ -52,7 +52,7 @@ class FewBatches(chainer.iterators.SerialIterator):
         return super().__next__()
 
 
-@pytest.mark.filterwarnings("ignore:The `repeat` property")
+@pytest.mark.filterwarnings("ignore:The `repeat` property", "ignore:This iterator does not have")
 @pytest.mark.parametrize(
     "build",
     [
