@@ -15,8 +15,9 @@ def is_loading(serializer: Serializer) -> bool:
 
 
 def as_bytes(value: object) -> Array:
-    """The value as JSON, in an array that every serializer can store."""
-    return numpy.frombuffer(json.dumps(value).encode(), "u1")
+    """The value as JSON, in an array that every serializer can store. Arrays become lists."""
+    text = json.dumps(value, default=lambda array: array.tolist())
+    return numpy.frombuffer(text.encode(), "u1")
 
 
 def optional(serializer: Serializer, key: str, value: T, missing: T) -> T:

@@ -84,9 +84,8 @@ class PartFinder:
         if id(value) not in self._passed_over:
             inner = [x for x in inspection.find(value, self._is_wanted, self._may_hold) if x.path]
         self._taken.update(id(each.value) for each in inner)
-        subjects: dict[
-            int, str
-        ] = {}  # A part without a subject takes that of the object which holds it.
+        # A part without a subject takes that of the object which holds it.
+        subjects: dict[int, str] = {}
         for found in [Found("", value, None), *inner]:
             each = found.value
             subject = subject_of(each, self._inventory.optimizers)

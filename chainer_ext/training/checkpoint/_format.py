@@ -17,6 +17,7 @@ import chainer
 import numpy
 
 from chainer_ext.protocols import Array
+from chainer_ext.serializing import as_bytes
 from chainer_ext.systems import system
 from chainer_ext.training.checkpoint._serializers import Renamed
 
@@ -105,7 +106,7 @@ def write_checkpoint(path: Path, data: CheckpointData) -> None:
         if data.arrays[key].shape or data.arrays[key][()] is not None:
             raise TypeError(f"a checkpoint holds numbers, text and arrays of them, but not {key}")
     header = {**data.header, "format": FORMAT, "nones": nones, "entries": len(data.arrays)}
-    arrays = {**data.arrays, _HEADER: _encoded(header)}
+    arrays = {**data.arrays, _HEADER: as_bytes(header)}
     with path.open("wb") as file:
         chainer.serializers.save_npz(file, arrays, compression=False)
         file.flush()
@@ -120,16 +121,11 @@ def copy_as_final(source: Path, path: Path) -> None:
             for name in old.namelist():
                 with new.open(name, "w", force_zip64=True) as target, old.open(name) as entry:
                     if name == f"{_HEADER}.npy":
-                        numpy.lib.format.write_array(target, _encoded(header))
+                        numpy.lib.format.write_array(target, as_bytes(header))
                     else:
                         shutil.copyfileobj(entry, target)
         file.flush()
         system.flush_file(file.fileno())
-
-
-def _encoded(header: dict[str, Any]) -> Array:
-    text = json.dumps(header, default=lambda array: array.tolist())
-    return numpy.frombuffer(text.encode(), "u1")
 
 
 def read_header(path: Path) -> dict[str, Any]:

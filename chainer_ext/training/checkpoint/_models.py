@@ -125,6 +125,7 @@ def misfit(
 
 
 def _form(array: Any) -> tuple[tuple[int, ...], Any]:
+    """Lets the caller drop an array that it has read from a file, before it reads the next."""
     return array.shape, array.dtype
 
 

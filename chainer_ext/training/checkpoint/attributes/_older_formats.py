@@ -22,6 +22,7 @@ from chainer_ext.training.checkpoint._inventory import Inventory
 from chainer_ext.training.checkpoint._matching import ATTRIBUTES, Identity, match
 from chainer_ext.training.checkpoint._serializers import Restorer, below
 from chainer_ext.training.checkpoint.attributes._holder import Holder
+from chainer_ext.training.checkpoint.attributes._plain import Kind, set_contents
 from chainer_ext.user_code import inspection, randomness
 from chainer_ext.user_code.inspection import nests
 
@@ -162,9 +163,7 @@ def _fill(target: Any, saved: Any, filled: set[int]) -> Any:
         return saved
     if isinstance(target, dict) and isinstance(saved, dict):
         items = {key: _fill(target.get(key), value, filled) for key, value in saved.items()}
-        target.clear()
-        for key, value in items.items():  # Not by `update`, which adds in a Counter.
-            target[key] = value
+        set_contents(target, Kind.DICT, items)
     elif isinstance(target, list) and isinstance(saved, list):
         start = [_fill(old, new, filled) for old, new in zip(target, saved)]
         target[:] = start + saved[len(start) :]
